@@ -1,0 +1,72 @@
+"""The head's matrix products, each by the fastest route that torch has."""
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """How a matrix product rounds can depend on its operands' addresses. torch's own are multiples of 64."""
+    return tensor.clone() if tensor.data_ptr() % 64 else tensor
+
+
+def project(hidden: Tensor, strip: Tensor, buffer: Tensor) -> Tensor:
+    """`hidden @ strip.T`, contiguous, in `buffer` where the operator allows."""
+    if _goes_to_onednn(hidden):
+        return _onednn_linear(hidden, strip)
+    rows, columns = len(hidden), len(strip)
+    return torch.mm(hidden, strip.T, out=buffer[: rows * columns].view(rows, columns))
+
+
+def accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool = False) -> None:
+    """`total += left @ right` in float32; `total = left @ right` if `first`.
+
+    The product is never rounded to half precision on the way: tile after tile, that biases training.
+    """
+    beta = 0 if first else 1
+    if _goes_to_onednn(left):
+        product = _onednn_linear(left, right.T)
+        total.copy_(product) if first else total.add_(product)
+    elif left.dtype != torch.float32 and left.is_cuda and _has_widening_product(left.device, left.dtype):
+        torch.addmm(total, left, right, beta=beta, out_dtype=torch.float32, out=total)
+    else:
+        torch.addmm(total, left.float(), right.float(), beta=beta, out=total)
+
+
+@functools.cache
+def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tried, not looked up: it depends on torch's release, and for bfloat16 on the GPU's generation."""
+    ones = torch.ones(8, 8, dtype=dtype, device=device)
+    total = torch.full((8, 8), 2.0**-12, dtype=torch.float32, device=device)
+    try:
+        torch.addmm(total, ones, ones, out_dtype=torch.float32, out=total)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 8 + 2.0**-12).all())
+
+
+def _goes_to_onednn(left: Tensor) -> bool:
+    return left.is_cpu and left.dtype == torch.float32 and left.numel() > 0 and onednn_is_faster()
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """MKL, behind `torch.mm`, leaves AVX-512 unused on AMD processors. oneDNN does not.
+
+    A rule and not a timing, so that a machine gives the same bits in every run.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.backends.mkldnn.is_available():
+        return False
+    try:
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return product

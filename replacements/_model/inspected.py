@@ -1,0 +1,85 @@
+"""A model that has passed its checks, with what they found."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from replacements._model.head import plain_head
+from replacements._model.head_probe import LogitRule, measure_logit_rule
+from replacements._step_aside import OwnLogits, StepAside
+
+_Finding = TypeVar("_Finding")
+
+# Kept beside the model and not on it, so that copies and checkpoints hold nothing of ours.
+_findings: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+class FusedHead(NamedTuple):
+    linear: nn.Linear
+    rule: LogitRule
+
+
+class Inspected(NamedTuple):
+    wrapped: nn.Module
+    """The object that TRL passed in. Gradients are reduced only if it is the one called."""
+    model: nn.Module
+    head: FusedHead | str
+    """Or why the model's own logits have to be scored."""
+    modules: list[nn.Module]
+
+    def fused_head(self) -> FusedHead:
+        if isinstance(self.head, str):
+            raise StepAside("needs the feature head")
+        return self.head
+
+
+def without_adapters(model: Any) -> nn.Module:
+    base: nn.Module = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return base
+
+
+def takes(model: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(type(without_adapters(model)).forward).parameters
+
+
+def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
+    """Raises StepAside if only TRL can score with this model."""
+    model, head = check_head(wrapped, device)
+    return Inspected(wrapped, model, head, list(model.modules()))
+
+
+def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, FusedHead | str]:
+    model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
+    if isinstance(model, nn.DataParallel):
+        raise StepAside("the model is in a DataParallel wrapper. Launch one process for each GPU instead")
+    if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
+        raise StepAside("the model is compiled with torch.compile")
+    if model._forward_hooks or without_adapters(model)._forward_hooks:
+        raise StepAside("the model has forward hooks, which may read its logits")
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        raise StepAside("activated LoRA looks for its tokens in the very rows that TRL passes")
+    try:
+        linear = plain_head(model)
+        rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
+    except OwnLogits as reason:
+        return model, str(reason)
+    return model, FusedHead(linear, rule)
+
+
+def once(model: nn.Module, key: Hashable, probe: Callable[[], _Finding]) -> _Finding:
+    """Runs a probe on first use. Later calls give the same finding, or step aside for the same reason."""
+    findings = _findings.setdefault(model, {})
+    if key not in findings:
+        try:
+            findings[key] = probe()
+        except StepAside as reason:
+            findings[key] = type(reason)(str(reason))  # Without its traceback, which holds the model.
+    if isinstance(findings[key], StepAside):
+        raise type(findings[key])(str(findings[key]))
+    finding: _Finding = findings[key]
+    return finding

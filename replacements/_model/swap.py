@@ -1,0 +1,82 @@
+"""Changes to a model that are undone on the way out, whatever happens."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from replacements._step_aside import StepAside
+
+_ABSENT = object()
+
+
+@contextmanager
+def swapped(name: str, replacements: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Sets the instance attribute `name` of each (owner, value) pair."""
+    originals = []
+    try:
+        for owner, value in replacements:
+            originals.append((owner, vars(owner).get(name, _ABSENT)))
+            vars(owner)[name] = value
+        yield
+    finally:
+        for owner, original in reversed(originals):
+            if original is _ABSENT:
+                del vars(owner)[name]
+            else:
+                vars(owner)[name] = original
+
+
+@contextmanager
+def probing(model: nn.Module, device: torch.device, subject: str, *, keep_mode: bool = False) -> Iterator[None]:
+    """Evaluation mode and no gradient, with the random state and the rotary caches put back afterwards.
+
+    A model that cannot take the probe says so in its own way. That is the probe's answer, and becomes a StepAside.
+    """
+    # Dynamic RoPE keeps the frequencies of the longest input so far, and a short probe would reset them.
+    rotaries = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules() if hasattr(m, "rope_type")]
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with (
+            swapped("training", ((module, False) for module in model.modules() if not keep_mode)),
+            torch.random.fork_rng(devices, device_type=device.type),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise StepAside(f"the model fails on {subject} ({type(error).__name__}: {error})") from error
+    finally:
+        torch.clear_autocast_cache()  # See `with_gradient`.
+        for module, attributes, buffers in rotaries:
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
+
+
+@contextmanager
+def with_gradient() -> Iterator[None]:
+    """Older releases of torch let autocast reuse a weight that it cast without a graph, which loses its gradient."""
+    torch.clear_autocast_cache()
+    with torch.enable_grad():
+        yield
+
+
+def own_buffers(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """DDP overwrites buffers in place, and in older releases of torch that spoils a graph which has saved one."""
+    copies = (
+        (module, {name: buffer if buffer is None else buffer.clone() for name, buffer in module._buffers.items()})
+        for module in modules
+        if module._buffers
+    )
+    return swapped("_buffers", copies)
+
+
+def probe_tokens(model: Any, count: int) -> list[int]:
+    """Ordinary, varied token ids: special ones sit at the ends of a vocabulary."""
+    inputs = model.get_input_embeddings().weight.size(0)
+    vocabulary = min(inputs, getattr(model.get_output_embeddings(), "out_features", inputs))
+    return [vocabulary // 4 + (7919 * index) % max(vocabulary // 2, 1) for index in range(count)]

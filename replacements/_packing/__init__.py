@@ -1,0 +1,1 @@
+"""Running only real tokens, and each distinct run of them once."""

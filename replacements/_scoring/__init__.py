@@ -1,0 +1,1 @@
+"""One call of the logprob method: from TRL's padded batch to scores of the same shape."""

@@ -1,0 +1,70 @@
+"""The start of the rewritten logprob method: score the batch, or say why TRL has to."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from patcher import _flags, _status
+from replacements._scoring.eligibility import ROUTER_LOSS, inspect_for
+from replacements._scoring.invariant import InvariantScorer, prove_invariance
+from replacements._scoring.model_pass import ModelPass
+from replacements._scoring.plan import Batch, make_plan
+from replacements._scoring.scorer import Scorer
+from replacements._scoring.scores import Scores, make_scores
+from replacements._step_aside import StepAside
+
+
+def score(
+    trainer: Any,
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    logits_to_keep: int,
+    batch_size: int | None,
+    compute_entropy: bool,
+    *,
+    temperature: float,
+    autocast: bool,
+    entropy_gradient: bool,
+    **optional: Any,
+) -> Scores | None:
+    """What TRL's method returns, or None if its own code has to run.
+
+    `autocast` and `entropy_gradient` say whether this release scores under the accelerator's autocast, and
+    whether its entropy is differentiable. `optional` holds the method's other arguments.
+    """
+    batch = Batch(input_ids, attention_mask, logits_to_keep)
+    with_router_loss = bool(optional.get(ROUTER_LOSS))
+    entropy_will_train = entropy_gradient and getattr(trainer, "_entropy_bonus_enabled", False)
+    with trainer.accelerator.autocast() if autocast else nullcontext():
+        try:
+            inspected = inspect_for(trainer, model, input_ids.device, optional)
+            if len(input_ids) == 0 or not 0 < logits_to_keep < input_ids.size(1):
+                raise StepAside("the batch has no prompts or no completions")
+            scorer = _scorer(trainer, ModelPass(inspected, temperature, entropy_will_train, with_router_loss), batch)
+        except StepAside as reason:
+            _leave_to_trl(str(reason))
+            return None
+        logprobs, entropy, router_loss = scorer.run(batch_size or len(input_ids))
+
+    values = (logprobs, (entropy if entropy_gradient else entropy.detach()) if compute_entropy else None)
+    return make_scores((*values, router_loss) if ROUTER_LOSS in optional else values, attention_mask, logits_to_keep)
+
+
+def _scorer(trainer: Any, model_pass: ModelPass, batch: Batch) -> Scorer:
+    plan = make_plan(trainer, model_pass.inspected, batch, with_router_loss=model_pass.with_router_loss)
+    if not _flags.current().batch_invariant:
+        return Scorer(model_pass, batch, plan)
+    prove_invariance(model_pass, plan, batch.input_ids.device)
+    return InvariantScorer(model_pass, batch, plan)
+
+
+def _leave_to_trl(reason: str) -> None:
+    _status.report_backend(None)
+    _status.report_off("needs the feature head", *_flags.FEATURES)
+    _status.report_off(reason, "head")
+    if _flags.current().batch_invariant:
+        raise _status.no_invariance(reason)
+    if reason != _status.SWITCHED_OFF:
+        _status.fall_back(f"TRL's own scoring runs, since {reason}")
