@@ -1,0 +1,102 @@
+"""Every `PATCHER_*` environment variable: its meaning, its default and its parser."""
+
+import difflib
+import functools
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+FEATURES = ("head", "native", "packing", "sharing", "skipping", "batching")
+BACKENDS = ("auto", "cuda", "cpu", "torch")
+
+_PREFIX = "PATCHER_"
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
+_BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
+_A_BOOLEAN = "1/0, true/false, yes/no or on/off"
+_EVERYTHING = frozenset((*FEATURES, "rewrite"))
+
+
+class Flags(NamedTuple):
+    """One field for each flag, named as the flag is, less its prefix."""
+
+    disable: frozenset[str] = frozenset()
+    """True: TRL is left untouched. Or the features to switch off."""
+    strict: bool = False
+    """Falling back to TRL's scoring, or to the torch back end, raises instead of warning."""
+    backend: str = "auto"
+    """Which kernels run the head."""
+    chunk_mb: float | None = None
+    """The most memory that a tile of logits may take. None leaves it to the back end."""
+    batch_invariant: bool = False
+    """A row's log-probabilities do not depend on its batch, bit for bit. If they would, that is an error."""
+
+    @property
+    def leave_trl_untouched(self) -> bool:
+        return self.disable == _EVERYTHING
+
+
+def _boolean(text: str) -> bool:
+    if text not in _BOOLEANS:
+        raise ValueError(text)
+    return _BOOLEANS[text]
+
+
+def _features(text: str) -> frozenset[str]:
+    if text in _BOOLEANS:
+        return _EVERYTHING if _BOOLEANS[text] else frozenset()
+    names = frozenset(name.strip() for name in text.split(",")) - {""}
+    if not names or not names.issubset(FEATURES):
+        raise ValueError(text)
+    return names
+
+
+def _backend(text: str) -> str:
+    if text not in BACKENDS:
+        raise ValueError(text)
+    return text
+
+
+def _positive_number(text: str) -> float:
+    number = float(text)
+    if not 0 < number < math.inf:
+        raise ValueError(text)
+    return number
+
+
+_PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "PATCHER_DISABLE": (_features, f"{_A_BOOLEAN}, or a comma list of {', '.join(FEATURES)}"),
+    "PATCHER_STRICT": (_boolean, _A_BOOLEAN),
+    "PATCHER_BACKEND": (_backend, f"one of {', '.join(BACKENDS)}"),
+    "PATCHER_CHUNK_MB": (_positive_number, "a positive number of megabytes"),
+    "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
+}
+
+
+def current() -> Flags:
+    """The flags as the environment has them now. Raises ValueError for a value that makes no sense."""
+    return _parse(tuple(os.environ.get(name, "") for name in _PARSERS))
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(texts: tuple[str, ...]) -> Flags:
+    values = {}
+    for (name, (parse, accepted)), text in zip(_PARSERS.items(), texts, strict=True):
+        if not text.strip():
+            continue
+        try:
+            values[name.removeprefix(_PREFIX).lower()] = parse(text.strip().lower())
+        except ValueError:
+            raise ValueError(f"{name}={text!r} is not understood. It accepts {accepted}.") from None
+    flags = Flags(**values)
+    if flags.batch_invariant and "head" in flags.disable:
+        raise ValueError("PATCHER_BATCH_INVARIANT needs our scorer, which PATCHER_DISABLE switches off.")
+    return flags
+
+
+def warn_about_unknown_names() -> None:
+    for name in os.environ:
+        if name.startswith(_PREFIX) and name not in _PARSERS:
+            (nearest,) = difflib.get_close_matches(name.upper(), _PARSERS, n=1, cutoff=0)
+            warnings.warn(f"{name} is not a grpo-patcher flag. Did you mean {nearest}?", stacklevel=2)

@@ -1,0 +1,80 @@
+"""What is on, what stepped aside, and why."""
+
+import warnings
+from typing import NamedTuple
+
+from patcher import _flags
+
+
+class Feature(NamedTuple):
+    active: bool
+    reason: str
+    """Why the feature is off. For an active one, a note or nothing."""
+
+
+class Status(NamedTuple):
+    trl_version: str | None
+    """None until TRL's trainer has been imported."""
+    backend: str | None
+    """`cuda`, `cpu` or `torch`. None until the head has run."""
+    features: dict[str, Feature]
+
+    def __str__(self) -> str:
+        lines = [f"grpo-patcher: TRL {self.trl_version or 'not imported'}, back end {self.backend or 'none'}"]
+        for name, feature in self.features.items():
+            lines.append(f"  {name:<9}{'on' if feature.active else 'off':<4}{feature.reason}".rstrip())
+        return "\n".join(lines)
+
+
+class FallbackWarning(UserWarning):
+    """Slower code ran in place of ours. The result is still right."""
+
+
+class FallbackError(RuntimeError):
+    """A fallback that `PATCHER_STRICT` or `PATCHER_BATCH_INVARIANT` forbids."""
+
+
+_trl_version: str | None = None
+_backend: str | None = None
+_features = dict.fromkeys(_flags.FEATURES, Feature(False, "TRL's GRPOTrainer has not been imported"))
+_warned: set[str] = set()
+
+SWITCHED_OFF = "switched off by PATCHER_DISABLE"
+
+
+def status() -> Status:
+    """What grpo-patcher is doing, as of the last scoring call."""
+    return Status(_trl_version, _backend, dict(_features))
+
+
+def report_trl(version: str, reason: str) -> None:
+    """The trainer was imported; `reason` stands for every feature until one has run."""
+    global _trl_version
+    _trl_version = version
+    report_off(reason, *_flags.FEATURES)
+
+
+def report_backend(name: str | None) -> None:
+    global _backend
+    _backend = name
+
+
+def report_on(name: str, note: str = "") -> None:
+    _features[name] = Feature(True, note)
+
+
+def report_off(reason: str, *names: str) -> None:
+    _features.update(dict.fromkeys(names, Feature(False, reason)))
+
+
+def no_invariance(reason: str) -> FallbackError:
+    return FallbackError(f"PATCHER_BATCH_INVARIANT is set, and cannot be honoured: {reason}")
+
+
+def fall_back(message: str) -> None:
+    """Says, once, that slower code runs. Under `PATCHER_STRICT` it raises, every time."""
+    if _flags.current().strict:
+        raise FallbackError(f"PATCHER_STRICT is set, and forbids this fallback: {message}")
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"grpo-patcher: {message}", FallbackWarning, stacklevel=2)
