@@ -1,0 +1,87 @@
+"""GRPO updates with LoRA and gradient checkpointing, patched beside stock TRL.
+
+Run as `python -m benchmarks.training`. Completions are replayed, so generation takes no time, except in the
+workload `with-generation`.
+"""
+
+import argparse
+import dataclasses
+
+import numpy as np
+
+from benchmarks import measure
+from benchmarks.training_run import AS_IT_IS, FAIR, INVARIANT, OURS, Setting, train
+from benchmarks.workloads import WORKLOADS, read_rollouts
+
+
+def measured(who, setting, *, time_only):
+    """Time comes from one process. Memory and FLOPs, whose meters slow a run, come from another."""
+    timed = measure.in_new_process(train, who, setting, False)
+    if time_only:
+        return dataclasses.replace(timed, megabytes=None if setting.device == "cpu" else timed.megabytes, flops=None)
+    metered = measure.in_new_process(train, who, setting, True, environment=measure.FOR_MEMORY)
+    return dataclasses.replace(metered, seconds=timed.seconds)
+
+
+def print_result(workload, who, result, baseline):
+    def against(name, unit, scale=1):
+        value = getattr(result, name)
+        return (
+            ""
+            if value is None
+            else f"{value / scale:,.{int(scale > 1)}f}{unit} ({value / getattr(baseline, name):.2f}×)"
+        )
+
+    error = np.linalg.norm(result.update - baseline.update) / np.linalg.norm(baseline.update)
+    measure.print_row(
+        workload,
+        who,
+        f"{result.seconds:.1f} s",
+        f"{baseline.seconds / result.seconds:.2f}×",
+        against("megabytes", " MB"),
+        against("tokens", ""),
+        against("flops", "", 1e12),
+        "" if result is baseline else f"{error:.0e}",
+    )
+
+
+def print_header():
+    measure.print_header("workload", "by", "time", "speed", "memory above idle", "tokens run", "TFLOP", "update error")
+
+
+def report(setting, *, time_only, peers):
+    baseline = measured(FAIR, setting, time_only=time_only)
+    print_result(setting.workload, FAIR, baseline, baseline)
+    for who in [OURS, *peers]:
+        print_result(setting.workload, who, measured(who, setting, time_only=time_only or who != OURS), baseline)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated; default: all")
+    parser.add_argument("--rollouts", metavar="FILE", help="recorded groups to use in place of synthetic ones")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--steps", type=int, help="optimizer steps, in place of each workload's own")
+    parser.add_argument("--time-only", action="store_true", help="leave out the runs for memory and FLOPs")
+    parser.add_argument("--as-it-is", action="store_true", help="also time TRL with its CPU head scoring padding")
+    parser.add_argument("--invariant", action="store_true", help="also time PATCHER_BATCH_INVARIANT=1")
+    options = parser.parse_args()
+    if options.rollouts:
+        try:
+            read_rollouts(options.rollouts)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+
+    print(f"{measure.hardware(options.device)}, {options.model}, {options.dtype}\n")
+    print_header()
+    for workload in options.workload or WORKLOADS:
+        setting = Setting(workload, options.model, options.rollouts, options.device, options.dtype, options.steps)
+        report(
+            setting, time_only=options.time_only, peers=[INVARIANT] * options.invariant + [AS_IT_IS] * options.as_it_is
+        )
+
+
+if __name__ == "__main__":
+    main()

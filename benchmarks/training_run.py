@@ -1,0 +1,152 @@
+"""One training run of the benchmark. It needs a process of its own, in which TRL has not been imported."""
+
+import contextlib
+import io
+import math
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import measure
+from benchmarks.workloads import WORKLOADS
+
+OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
+INVARIANT, LIGER = "grpo-patcher, batch invariant", "TRL with Liger Kernel"
+
+
+@dataclass(frozen=True)
+class Setting:
+    workload: str
+    model: str
+    rollouts: str | None
+    device: str
+    dtype: str
+    steps: int | None
+
+
+@dataclass
+class Result:
+    seconds: float
+    megabytes: float
+    tokens: int
+    flops: int
+    update: object
+    """A NumPy array: a tensor would not outlive the process that sends it."""
+
+
+class MatrixFlops(TorchDispatchMode):
+    """Counts matrix products and attention. Attention is charged only for the pairs that a causal mask leaves."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__.rstrip("_")
+        if name in ("mm", "bmm", "addmm", "baddbmm"):
+            left, right = args[1:3] if "add" in name else args[:2]
+            self.total += 2 * left.numel() * right.size(-1)
+        elif name == "_linear_pointwise":
+            self.total += 2 * args[0].numel() * args[1].size(0)
+        elif name.startswith(("_scaled_dot_product", "_efficient_attention")):
+            backward = name.endswith("backward")
+            query, key = args[1:3] if backward else args[:2]
+            axis = 1 if name.startswith("_efficient") else 2
+            mean_keys = key.size(axis) - (query.size(axis) - 1) / 2
+            self.total += int((10 if backward else 4) * query.numel() * mean_keys)
+        return function(*args, **(kwargs or {}))
+
+
+def _replay(groups, tokenizer):
+    by_prompt = {tuple(tokenizer(group.prompt)["input_ids"]): group for group in groups}
+
+    def generate(input_ids, attention_mask, **ignored):
+        completions = []
+        for row, (ids, mask) in enumerate(zip(input_ids, attention_mask, strict=True)):
+            texts = by_prompt[tuple(ids[mask.bool()].tolist())].completions
+            tokens = tokenizer(texts[row % len(texts)], add_special_tokens=False)["input_ids"]
+            completions.append(input_ids.new_tensor([*tokens, tokenizer.eos_token_id]))
+        padded = torch.nn.utils.rnn.pad_sequence(completions, batch_first=True, padding_value=tokenizer.pad_token_id)
+        return torch.cat([input_ids, padded], dim=1)
+
+    return generate
+
+
+def _recorded_reward(rewards, **ignored):
+    return [float(group[row % len(group)]) for row, group in enumerate(rewards)]
+
+
+def build_trainer(setting, folder, *, liger=False):
+    from datasets import Dataset
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
+    from trl import GRPOConfig, GRPOTrainer
+
+    disable_progress_bar()
+    workload = WORKLOADS[setting.workload]
+    groups = workload.groups(setting.rollouts)
+    size = len(groups[0].completions)
+    config = GRPOConfig(
+        folder,
+        per_device_train_batch_size=workload.batch_size,
+        gradient_accumulation_steps=workload.accumulation,
+        generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, size),
+        num_generations=size,
+        max_completion_length=workload.generated_tokens or 1024,
+        max_steps=setting.steps or workload.steps,
+        gradient_checkpointing=True,
+        # Plain SGD without clipping: the change in the weights is the gradient.
+        optim="sgd",
+        learning_rate=0.01,
+        lr_scheduler_type="constant",
+        max_grad_norm=0.0,
+        use_cpu=setting.device == "cpu",
+        bf16=setting.dtype == "bfloat16",
+        use_liger_kernel=liger,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(setting.model, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(setting.model, dtype=getattr(torch, setting.dtype))
+    torch.manual_seed(0)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    if not workload.generated_tokens:
+        model.generate = _replay(groups, tokenizer)
+    dataset = Dataset.from_list([{"prompt": group.prompt, "rewards": group.rewards} for group in groups])
+    return GRPOTrainer(model, _recorded_reward, config, dataset, processing_class=tokenizer)
+
+
+def train(who, setting, count_flops):
+    patched = who in (OURS, INVARIANT)
+    if patched:
+        os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": str(who == INVARIANT)}
+        import patcher
+    elif who == FAIR and setting.device == "cpu":
+        from trl.trainer import utils
+
+        utils._use_triton = lambda device: True  # The head then scores only completion tokens, as on a GPU.
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        if setting.device == "cuda":  # Triton compiles, and cuBLAS and the kernels load, on first use.
+            build_trainer(replace(setting, steps=1), folder, liger=who == LIGER).train()
+        trainer = build_trainer(setting, folder, liger=who == LIGER)
+        trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+        before = torch.nn.utils.parameters_to_vector(trained).detach()
+        tokens, flops = [], MatrixFlops()
+        trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+        peak, start = measure.PeakMemory(setting.device), measure.now(setting.device)
+        with flops if count_flops else contextlib.nullcontext():
+            trainer.train()
+        seconds, megabytes = measure.now(setting.device) - start, peak.megabytes()
+    update = torch.nn.utils.parameters_to_vector(trained).detach() - before
+    if patched:
+        for name, feature in patcher.status().features.items():
+            if not feature.active:
+                print(f"{name} was off: {feature.reason}", file=sys.stderr)
+    return Result(seconds, megabytes, sum(tokens), flops.total, update.float().cpu().numpy())
