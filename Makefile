@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: example test lint setup gpu-check
+
+example: .venv/.built  ## Train SmolLM2-135M on arithmetic
+	$(BIN)/python examples/arithmetic.py
+
+test: setup  ## Run every test
+	$(BIN)/python -m pytest
+
+lint: .venv/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# In an environment that already has requirements/dev.txt, with a CUDA build of torch. Needs no network.
+# Without a toolkit it keeps the extension that is installed: PyPI's nvcc is out of reach offline.
+gpu-check: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:  ## Build, test and benchmark on this machine's GPU
+	if command -v nvcc; then $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .; fi
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_OPTIONS)
+
+setup: .venv/.built .stacks/trl-0.24/.installed
+
+.venv/.installed: requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --requirement $<
+	touch $@
+
+.venv/.built: .venv/.installed pyproject.toml CMakeLists.txt $(shell find csrc -type f -not -name "*.pyc")
+	$(PIP) --editable .
+	touch $@
+
+# An older TRL with its libraries. Tests put the folder on PYTHONPATH, in front of the environment's own.
+.stacks/%/.installed: requirements/%.txt | .venv/.installed
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) --requirement $<
+	touch $@

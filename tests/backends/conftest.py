@@ -1,0 +1,12 @@
+import pytest
+
+from patcher import _status
+from replacements._backends import choice
+
+
+@pytest.fixture(autouse=True)
+def _forget_earlier_choices():
+    choice._compiled_for.cache_clear()
+    _status._warned.clear()
+    yield
+    choice._compiled_for.cache_clear()

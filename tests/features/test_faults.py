@@ -1,0 +1,131 @@
+"""Faults planted in our code must fail the comparisons, and a fault in a step must leave nothing behind."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.features.test_models import LONG_ROWS, PACKED
+from tests.features.test_training import ONE_AT_A_TIME
+from tests.parity.scenarios import NON_REENTRANT, REENTRANT
+from tests.scoring.test_models import errors_and_status
+from tests.support import training
+from tests.support.comparing import assert_same_update
+from tests.support.training import Scenario, build_trainer
+from tests.support.worker import NEW
+
+
+def lose_the_prompts_gradient():
+    from replacements._packing.record import Record
+
+    return mock.patch.object(Record, "settle", Record.discard)
+
+
+def skip_negative_advantages():
+    def wrong(trainer, inputs):
+        return (inputs["advantages"] <= 0).tolist()
+
+    return mock.patch("replacements._trainer.loss_terms.rows_without_gradient", wrong)
+
+
+def leave_no_zero_gradient():
+    from replacements._scoring.model_pass import PassResult
+
+    nothing = torch.zeros(0, requires_grad=True)
+    result = PassResult(nothing, nothing, nothing.long(), nothing)
+    return mock.patch("replacements._scoring.scorer.Scorer._zero_gradient", return_value=result)
+
+
+def regroup_whatever_the_loss():
+    return mock.patch("replacements._trainer.loss_terms.require_free_grouping")
+
+
+def ignore_the_window():
+    from replacements._packing.segment import Visibility
+
+    return mock.patch("replacements._packing.attention.Visibility", lambda function, _: Visibility(function, None))
+
+
+def with_fault(plant, function, *args):
+    with plant():
+        return function(*args)
+
+
+@pytest.mark.parametrize(
+    ("plant", "scenario"),
+    [
+        (lose_the_prompts_gradient, Scenario(ONE_AT_A_TIME)),
+        (skip_negative_advantages, Scenario()),
+        (leave_no_zero_gradient, Scenario(rewards="equal")),
+        (regroup_whatever_the_loss, Scenario({"loss_type": "bnpo"})),
+    ],
+)
+def test_a_planted_fault_fails_the_parity_check(workers, plant, scenario):
+    faulty = workers(NEW, True)(with_fault, plant, training.train, scenario)
+    stock = workers(NEW, False)(training.train, scenario)
+    with pytest.raises(AssertionError):
+        assert_same_update(faulty, stock)
+
+
+def test_an_ignored_window_fails_the_comparison_with_rows_alone(workers):
+    errors, status = workers(NEW, True)(with_fault, ignore_the_window, errors_and_status, PACKED["a window"], LONG_ROWS)
+    assert status.features["packing"].active  # The probe is too short to see it.
+    assert min(errors.values()) > 1e-3
+
+
+def check_an_interrupted_step(scenario, where):
+    from replacements._packing.record import Record
+
+    trainer = build_trainer(scenario)
+    model = trainer.model
+    layer, calls = model.model.layers[1].mlp, []
+
+    def recorded():
+        return [each for each in gc.get_objects() if type(each) is Record and each.elements()]
+
+    def interrupt(place):
+        calls.append(place)
+        if place == where and calls.count(place) == 3:
+            assert recorded()
+            raise KeyboardInterrupt
+
+    def inside(module, arguments):
+        if module.training:
+            interrupt("forward" if torch._C._current_graph_task_id() < 0 else "recomputation")
+
+    layer.register_forward_pre_hook(inside)
+    trainer.floating_point_ops = lambda inputs: interrupt("between") or 0  # The loop calls it after a micro-step.
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert not recorded()
+    assert model.config._attn_implementation == "sdpa"
+    assert not model._forward_hooks
+    assert not model.lm_head._forward_hooks
+    assert "forward" not in vars(model.lm_head)
+    assert all(each._gradient_checkpointing_func.func for each in model.model.layers)  # transformers' own partial
+
+
+@pytest.mark.parametrize("checkpoints", [REENTRANT, NON_REENTRANT], ids=["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("where", ["forward", "recomputation", "between"])
+def test_an_exception_leaves_no_record_hook_or_swapped_attention(workers, release, checkpoints, where):
+    scenario = Scenario(ONE_AT_A_TIME | checkpoints, prompt_lengths=(5, 9), rewards="distinct")
+    workers(release, True)(check_an_interrupted_step, scenario, where)
+
+
+def check_overlapping_swaps():
+    from replacements._packing.attention import _Swap
+
+    model = build_trainer(Scenario()).model
+    first, second = (_Swap(list(model.modules())).active() for _ in range(2))
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert model.config._attn_implementation != "sdpa"
+    second.__exit__(None, None, None)
+    assert model.config._attn_implementation == "sdpa"
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_recomputations_may_overlap_as_they_do_on_several_gpus(workers):
+    workers(NEW, True)(check_overlapping_swaps)

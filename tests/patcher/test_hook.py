@@ -1,0 +1,130 @@
+"""The import hook and its cache, in new interpreters, on a toy TRL that imports in no time."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.patcher.toy_trainer import SOURCE
+from tests.support.worker import ROOT, run_python
+
+IMPORT = "import patcher, sys; from trl.trainer.grpo_trainer import GRPOTrainer\n"
+REPORT = "print(hasattr(GRPOTrainer, 'registered'), 'libcst' in sys.modules)\n"
+
+
+class Toy:
+    def __init__(self, folder):
+        self.site, self.cache = folder / "site", folder / "cache"
+        self.write("trl/__init__.py", "__version__ = '1.20.0'")
+        self.write("trl/trainer/__init__.py", "")
+        self.write("trl/trainer/grpo_trainer.py", SOURCE)
+        self.write("replacements/__init__.py", "")
+        self.write("replacements/_trl.py", "def register(c):\n    c.registered = True\n    return c")
+        shutil.copytree(ROOT / "patcher", self.site / "patcher")
+
+    def write(self, name, text):
+        (self.site / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.site / name).write_text(text)
+
+    def run(self, code=IMPORT + REPORT, **variables):
+        # An editable install has a finder of its own, which would win over the toy packages.
+        prelude = (
+            "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in f.__module__]; "
+            f"sys.path[:1] = [{str(self.site)!r}]\n"
+        )
+        return run_python(prelude + code, **{"XDG_CACHE_HOME": str(self.cache)} | variables)
+
+    def outcome(self, *args, **variables):
+        result = self.run(*args, **variables)
+        assert result.returncode == 0, result.stderr
+        return {"True True": "rewritten", "True False": "cached"}.get(result.stdout.strip(), "untouched")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path)
+
+
+def test_importing_patcher_imports_nothing_heavy():
+    result = run_python("import patcher, sys; print({'torch', 'trl', 'libcst', 'replacements'} & set(sys.modules))")
+    assert result.stdout.strip() == "set()"
+
+
+def test_a_warm_cache_needs_no_libcst_and_trl_is_not_written_to(toy):
+    assert [toy.outcome(), toy.outcome()] == ["rewritten", "cached"]
+    assert (toy.site / "trl/trainer/grpo_trainer.py").read_text() == SOURCE
+    assert not list((toy.site / "trl").rglob("grpo_trainer*.pyc"))
+    assert toy.outcome(PATCHER_DISABLE="1") == "untouched"
+
+
+@pytest.mark.parametrize("edited", ["trl/trainer/grpo_trainer.py", "patcher/transforms/logprobs.py"])
+def test_an_edit_makes_the_cache_stale(toy, edited):
+    toy.outcome()
+    toy.write(edited, (toy.site / edited).read_text() + "# edited\n")
+    assert toy.outcome() == "rewritten"
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-1] + b"!"])
+def test_a_corrupt_cache_is_mended(toy, damage):
+    toy.outcome()
+    intact = {path: path.read_bytes() for path in toy.cache.glob("*/*")}
+    for path, data in intact.items():
+        path.write_bytes(damage(data))
+    assert [toy.outcome(), toy.outcome()] == ["rewritten", "cached"]
+    assert all(path.read_bytes() == data for path, data in intact.items() if path.suffix == ".py")
+
+
+def test_eight_processes_can_race_for_the_cache(toy):
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: toy.outcome(), range(8))) <= {"rewritten", "cached"}
+    assert sorted(path.suffix for path in toy.cache.glob("*/*")) == [".bin", ".py"]
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_tracebacks_and_getsource_show_the_code_that_runs(toy, writable):
+    if not writable:
+        toy.cache.write_text("a file in the folder's place")
+    result = toy.run(
+        IMPORT + "import inspect, traceback\n"
+        "print(inspect.getsource(GRPOTrainer.compute_loss), inspect.getsource(GRPOTrainer))\n"
+        "try: GRPOTrainer.compute_loss(0, 0, 0)\n"
+        "except AttributeError: print(traceback.format_exc()); raise"
+    )
+    line = "with _replacements.LossCall(self, inputs, return_outputs) as _call:"
+    assert result.stdout.count(line) == 3
+    assert line in result.stderr or not writable
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import trl\n" + IMPORT,
+        "import patcher, importlib; importlib.reload(patcher)\n" + IMPORT,
+        IMPORT + "import importlib; importlib.reload(patcher)\n",
+        IMPORT + "import pickle; assert pickle.loads(pickle.dumps(GRPOTrainer)) is GRPOTrainer\n",
+    ],
+    ids=["trl first, but not its trainer", "twice", "again afterwards", "pickled"],
+)
+def test_harmless_import_orders(toy, code):
+    assert toy.outcome(code + REPORT, PATCHER_STRICT="1") == "rewritten"
+
+
+@pytest.mark.parametrize(
+    ("prepare", "reason"),
+    [
+        ("import trl.trainer.grpo_trainer", "Move `import patcher` above"),
+        ("import trl; trl.__version__ = '0.9.6'", "TRL 0.9.6 is left untouched: the supported releases are"),
+        ("import os; os.remove(sys.path[0] + '/replacements/_trl.py')", "hides grpo-patcher's own `replacements`"),
+    ],
+)
+def test_an_untouched_trainer_comes_with_its_reason(toy, prepare, reason):
+    result = toy.run(f"{prepare}\n{IMPORT}{REPORT}print(patcher.status().features['head'])")
+    assert result.stdout.startswith("False")
+    assert "active=False" in result.stdout
+    assert reason in result.stdout
+    assert result.stderr.count(reason) == 1
+
+
+def test_strict_refuses_an_untouched_trainer(toy):
+    toy.write("trl/__init__.py", "__version__ = '0.9.6'")
+    assert "FallbackError: PATCHER_STRICT is set" in toy.run(PATCHER_STRICT="1").stderr

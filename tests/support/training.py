@@ -1,0 +1,253 @@
+"""A short GRPO run on replayed completions. It runs in a worker, stock or patched."""
+
+import contextlib
+import random
+import sys
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from tests.support.models import DEVICE, EOS, VOCABULARY, tiny_model, tokenizer, with_lora, word
+
+DEFAULTS = {
+    "per_device_train_batch_size": 4,
+    "gradient_accumulation_steps": 2,
+    "num_generations": 4,
+    "max_completion_length": 12,
+    "max_steps": 2,
+    # Plain SGD without clipping: the change in the weights is the gradient.
+    "optim": "sgd",
+    "learning_rate": 0.03,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "gradient_checkpointing": False,
+    "bf16": False,
+    "use_cpu": DEVICE == "cpu",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+@dataclass
+class Scenario:
+    config: dict = field(default_factory=dict)
+    """Arguments of GRPOConfig."""
+    family: str = "llama"
+    model: dict = field(default_factory=dict)
+    lora: dict | None = None
+    dtype: str = "float32"
+    prompts: int = 8
+    prompt_lengths: tuple = (1, 9)
+    system_prompt: int = 0
+    """The length of a start that all prompts have in common."""
+    completion_lengths: tuple = (1, 12)
+    rewards: str = "mixed"
+    """`mixed`: some groups have equal rewards. `equal`: all do. `distinct`: none does."""
+    source: str = "generate"
+    """Or `vllm`, `vllm with sampling masks` or `tools`."""
+    pad_is_eos: bool = False
+    evaluate: bool = False
+    seed: int = 0
+    customise: object = None
+    """A function that is given the trainer before it trains."""
+    subclass: object = None
+    """A function from GRPOTrainer to the class to use."""
+
+
+@dataclass
+class Run:
+    update: dict
+    gradients: list
+    """For each optimizer step, each parameter's gradient or None."""
+    logs: list
+    stock_scoring_calls: int
+    tokens: int
+    tokens_with_gradient: int
+    random_state: torch.Tensor
+    warnings: list
+    status: object
+
+
+class Replay:
+    """Completions that depend on the prompt and the seed alone, and never on the model."""
+
+    def __init__(self, scenario, trainer):
+        self.scenario, self.trainer = scenario, trainer
+
+    def completions(self, prompts):
+        low, high = self.scenario.completion_lengths
+        result = []
+        for row, prompt in enumerate(prompts):
+            rng = random.Random(f"{self.scenario.seed} {prompt} {row} {self.trainer.accelerator.process_index}")
+            tokens = [rng.randrange(3, VOCABULARY) for _ in range(rng.randint(low, high))]
+            truncated = len(tokens) == high and rng.random() < 0.7
+            result.append(tokens if truncated else [*tokens[:-1], EOS])
+        return result
+
+    def generate(self, input_ids, attention_mask, **ignored):
+        prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        completions = [torch.tensor(tokens) for tokens in self.completions(prompts)]
+        pad = self.trainer.processing_class.pad_token_id
+        padded = torch.nn.utils.rnn.pad_sequence(completions, batch_first=True, padding_value=pad)
+        return torch.cat([input_ids, padded.to(input_ids.device)], dim=1)
+
+    def sampler_logprobs(self, prompts, completions):
+        """Near the policy's own, as vLLM's are."""
+        result = []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            with torch.no_grad():
+                logprobs, _ = scored_alone(self.trainer.model, prompt, completion, self.trainer.temperature)
+            rng = random.Random(str(completion))
+            result.append([value + rng.gauss(0, 0.3) for value in logprobs.tolist()])
+        return result
+
+    def vllm_turn(self, prompts, *ignored):
+        takes_text = isinstance(prompts[0], str)  # TRL 0.24
+        ids = self.trainer.processing_class(prompts)["input_ids"] if takes_text else prompts
+        completions = self.completions(ids)
+        logprobs = self.sampler_logprobs(ids, completions)
+        if takes_text:
+            return ids, completions, logprobs, {}
+        candidates = [[[token, 2] for token in completion] for completion in completions]
+        return completions, logprobs, candidates if "masks" in self.scenario.source else None
+
+    def tool_rollout(self, prompts, trainer):
+        ids = trainer.processing_class(prompts)["input_ids"]
+        completions = self.completions(ids)
+        tool_masks = [[int(token % 3 > 0) for token in completion] for completion in completions]
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": tool_masks}
+
+
+def scored_alone(model, prompt, completion, temperature=1.0):
+    """The truth: one row, unpadded, from the model's own logits. Returns log-probabilities and entropies."""
+    tokens = torch.tensor([[*prompt, *completion]], device=model.device)
+    logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    logprobs = (logits[0, -len(completion) - 1 : -1].double() / temperature).log_softmax(1)
+    chosen = logprobs.gather(1, tokens[0, len(prompt) :, None]).squeeze(1)
+    return chosen, -(logprobs.exp() * logprobs).sum(1)
+
+
+def _dataset(scenario):
+    from datasets import Dataset
+
+    rng = random.Random(scenario.seed)
+
+    def text(length):
+        return [word(rng.randrange(3, VOCABULARY)) for _ in range(length)]
+
+    system = text(scenario.system_prompt)
+    prompts = [" ".join(system + text(rng.randint(*scenario.prompt_lengths))) for _ in range(scenario.prompts)]
+    tied = [{"mixed": n % 3 == 1, "equal": True, "distinct": False}[scenario.rewards] for n in range(len(prompts))]
+    return Dataset.from_dict({"prompt": prompts, "tied": tied})
+
+
+def build_trainer(scenario, output_dir=None):
+    from accelerate.state import AcceleratorState
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completion_ids, tied, **ignored):
+        if scenario.rewards == "distinct":
+            return [random.Random(f"{row} {ids}").random() for row, ids in enumerate(completion_ids)]
+        return [1.0 if same else sum(ids) % 3 / 2 for ids, same in zip(completion_ids, tied, strict=True)]
+
+    if not torch.distributed.is_initialized():
+        AcceleratorState._reset_state(reset_partial_state=True)
+    folder = tempfile.TemporaryDirectory()
+    config = GRPOConfig(output_dir or folder.name, **DEFAULTS | {"seed": scenario.seed} | scenario.config)
+    dtype = getattr(torch, scenario.dtype)
+    model = tiny_model(scenario.family, scenario.seed, **scenario.model)
+    if scenario.lora is not None:
+        model = with_lora(model.to(dtype), scenario.seed, **scenario.lora)
+    else:
+        if config.beta:  # TRL loads its reference model from here. Other weights give a KL at once.
+            tiny_model(scenario.family, scenario.seed + 1, **scenario.model).save_pretrained(folder.name)
+            model.config._name_or_path = folder.name
+        model = model.to(dtype)
+
+    dataset = _dataset(scenario)
+    trainer_class = scenario.subclass(GRPOTrainer) if scenario.subclass else GRPOTrainer
+    processor = tokenizer(scenario.pad_is_eos)
+    trainer = trainer_class(model, reward, config, dataset, dataset, processing_class=processor)
+    trainer.temporary_folder = folder
+    if trainer.ref_model is not None:
+        _pull_towards(trainer.ref_model, model)
+    replay = Replay(scenario, trainer)
+    model.generate = replay.generate
+    if scenario.source.startswith("vllm"):
+        trainer.use_vllm, trainer._generate_single_turn = True, replay.vllm_turn
+    elif scenario.source == "tools":
+        trainer.rollout_func = replay.tool_rollout
+    if scenario.customise:
+        scenario.customise(trainer)
+    return trainer
+
+
+@torch.no_grad()
+def _pull_towards(reference, policy):
+    for theirs, ours in zip(reference.parameters(), policy.parameters(), strict=True):
+        theirs.lerp_(ours.to(theirs.dtype), 0.97)
+
+
+def _stock_scoring():
+    """Counts calls of the function that TRL's own scoring ends in."""
+    from trl.trainer import grpo_trainer, utils
+
+    if hasattr(utils, "_ChunkedLogProbFunction"):
+        owner, name = utils._ChunkedLogProbFunction, "apply"
+    else:
+        owner, name = grpo_trainer, "selective_log_softmax"
+    return mock.patch.object(owner, name, wraps=getattr(owner, name))
+
+
+@contextlib.contextmanager
+def counting_tokens(model):
+    """Gives [all tokens, those with a gradient]. The one-off probes are left out: they run in evaluation mode."""
+    counts = [0, 0]
+
+    def count(module, arguments):
+        if module.training:
+            counts[0] += arguments[0].numel()
+            counts[1] += arguments[0].numel() * torch.is_grad_enabled()
+
+    with model.get_input_embeddings().register_forward_pre_hook(count):
+        yield counts
+
+
+def train(scenario, output_dir=None, resume_from=None):
+    from transformers import TrainerCallback
+
+    trainer = build_trainer(scenario, output_dir)
+    trained = {name: value for name, value in trainer.model.named_parameters() if value.requires_grad}
+    before = {name: value.detach().to("cpu", torch.float64, copy=True) for name, value in trained.items()}
+    gradients = []
+
+    class KeepGradients(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            gradients.append({n: p.grad if p.grad is None else p.grad.cpu().clone() for n, p in trained.items()})
+
+    trainer.add_callback(KeepGradients())
+    patcher = sys.modules.get("patcher")
+    if patcher:
+        patcher._status._warned.clear()
+    with _stock_scoring() as stock, counting_tokens(trainer.model) as tokens:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.train(resume_from_checkpoint=resume_from)
+        if scenario.evaluate:
+            trainer.evaluate()
+    return Run(
+        update={name: value.detach().cpu().double() - before[name] for name, value in trained.items()},
+        gradients=gradients,
+        logs=trainer.state.log_history,
+        stock_scoring_calls=stock.call_count,
+        tokens=tokens[0],
+        tokens_with_gradient=tokens[1],
+        random_state=torch.get_rng_state(),
+        warnings=[str(warning.message) for warning in caught if "grpo-patcher" in str(warning.message)],
+        status=patcher.status() if patcher else None,
+    )

@@ -1,0 +1,93 @@
+"""Runs test code in another process: stock TRL or patched, on either release.
+
+A worker lives for the whole test run, since importing TRL takes seconds.
+"""
+
+import importlib
+import os
+import pickle
+import select
+import subprocess
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+ROOT = Path(__file__).parents[2]
+NEW, OLD = "1.20.0", "0.24.0"
+RELEASES = (NEW, OLD)
+_TIME_LIMIT = 300
+
+
+def environment(release=NEW, **variables):
+    """This process's environment with no flags but `variables`, on the libraries of `release`."""
+    paths = [ROOT]
+    if release == OLD:
+        paths.append(ROOT / ".stacks" / "trl-0.24")
+        assert paths[-1].exists(), "TRL 0.24 is not installed: run `make setup`"
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PATCHER_")}
+    quiet = {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    return inherited | quiet | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables
+
+
+def run_python(code, release=NEW, **variables):
+    """Runs `code` in a new interpreter, and returns the finished process."""
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, env=environment(release, **variables), capture_output=True, text=True, timeout=_TIME_LIMIT
+    )
+
+
+class WorkerError(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, release, patched, **variables):
+        command = [sys.executable, "-m", __name__, "patched" if patched else "stock"]
+        self._process = subprocess.Popen(
+            command, env=environment(release, **variables), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+
+    def start(self, function, *args, flags=None, **kwargs):
+        """Begins `function(*args, **kwargs)`, with `flags` in the environment. `finish` gives its result."""
+        pickle.dump((function.__module__, function.__name__, args, kwargs, flags or {}), self._process.stdin)
+        self._process.stdin.flush()
+
+    def finish(self):
+        if not select.select([self._process.stdout], [], [], _TIME_LIMIT)[0]:
+            self._process.kill()
+            raise WorkerError("the worker hangs")
+        succeeded, value = pickle.load(self._process.stdout)
+        if not succeeded:
+            raise WorkerError(value)
+        return value
+
+    def __call__(self, function, *args, **kwargs):
+        self.start(function, *args, **kwargs)
+        return self.finish()
+
+    def close(self):
+        self._process.communicate(timeout=_TIME_LIMIT)
+
+
+def _serve(patched):
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    warnings.simplefilter("ignore")
+    if patched:
+        importlib.import_module("patcher")
+    while sys.stdin.buffer.peek(1):
+        try:
+            module, name, args, kwargs, flags = pickle.load(sys.stdin.buffer)
+            with mock.patch.dict(os.environ, flags):
+                reply = pickle.dumps((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+        except Exception:  # noqa: BLE001 (the caller raises it again)
+            reply = pickle.dumps((False, traceback.format_exc()))
+        replies.write(reply)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1] == "patched")

@@ -1,0 +1,30 @@
+import re
+import subprocess
+import sys
+
+import torch
+from safetensors.torch import load_file
+
+from tests.support.comparing import relative_error
+from tests.support.worker import ROOT, environment
+
+
+def train(folder, **flags):
+    command = [sys.executable, ROOT / "examples" / "arithmetic.py", "--steps", "1", "--save", folder]
+    variables = environment(HF_HUB_OFFLINE="0", OMP_NUM_THREADS=str(torch.get_num_threads()), **flags)
+    printed = subprocess.run(command, env=variables | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert printed.returncode == 0, printed.stderr
+    adapter = load_file(folder / "adapter_model.safetensors")
+    return printed.stdout, {name: value for name, value in adapter.items() if "lora_B" in name}
+
+
+def test_the_example_trains_a_real_model_as_stock_trl_does(tmp_path):
+    printed, ours = train(tmp_path / "patched", PATCHER_STRICT="1")
+    stock_printed, theirs = train(tmp_path / "stock", PATCHER_DISABLE="1")
+    assert "back end cpu" in printed
+    assert "back end none" in stock_printed
+    progress = r"correct +(\d+%) .* gradient norm (\S+)"
+    assert re.search(progress, printed).groups() == re.search(progress, stock_printed).groups()
+    assert all(value.any() for value in theirs.values())
+    # Adam's first step is the gradient's sign, which magnifies rounding wherever the gradient is near 0.
+    assert relative_error(ours, theirs) < 5e-3
