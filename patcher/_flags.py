@@ -31,6 +31,10 @@ class Flags(NamedTuple):
     """The most memory that a tile of logits may take. None leaves it to the back end."""
     batch_invariant: bool = False
     """A row's log-probabilities do not depend on its batch, bit for bit. If they would, that is an error."""
+    sequence_parallel: int = 1
+    """The number of ranks that share each sequence."""
+    generation_steps: int | None = None
+    """TRL 0.16 only: the number of micro-batches to generate at once."""
 
     @property
     def leave_trl_untouched(self) -> bool:
@@ -65,12 +69,20 @@ def _positive_number(text: str) -> float:
     return number
 
 
+def _positive_integer(text: str) -> int:
+    if not (text.isascii() and text.isdigit()) or int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_DISABLE": (_features, f"{_A_BOOLEAN}, or a comma list of {', '.join(FEATURES)}"),
     "PATCHER_STRICT": (_boolean, _A_BOOLEAN),
     "PATCHER_BACKEND": (_backend, f"one of {', '.join(BACKENDS)}"),
     "PATCHER_CHUNK_MB": (_positive_number, "a positive number of megabytes"),
     "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
+    "PATCHER_SEQUENCE_PARALLEL": (_positive_integer, "a whole number of ranks, from 1"),
+    "PATCHER_GENERATION_STEPS": (_positive_integer, "a whole number of micro-batches, from 1"),
 }
 
 
