@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+# The newest patch of each minor release of TRL, and then the other patches.
+RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
+EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 
 .PHONY: example test lint setup gpu-check
 
@@ -22,7 +25,7 @@ gpu-check:  ## Build, test and benchmark on this machine's GPU
 	if command -v nvcc; then $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .; fi
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_OPTIONS)
 
-setup: .venv/.built .stacks/trl-0.24/.installed
+setup: .venv/.built .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
 
 .venv/.installed: requirements/dev.txt
 	$(PYTHON) -m venv .venv
@@ -38,3 +41,7 @@ setup: .venv/.built .stacks/trl-0.24/.installed
 	rm -rf $(@D)
 	$(PIP) --no-deps --target $(@D) --requirement $<
 	touch $@
+
+# TRL alone, to go in front of one of the stacks above.
+.stacks/releases/%/trl: | .venv/.installed
+	$(PIP) --no-deps --no-compile --disable-pip-version-check --upgrade --target $(@D) trl==$*

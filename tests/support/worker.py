@@ -1,4 +1,4 @@
-"""Runs test code in another process: stock TRL or patched, on either release.
+"""Runs test code in another process: stock TRL or patched, on any release.
 
 A worker lives for the whole test run, since importing TRL takes seconds.
 """
@@ -11,21 +11,17 @@ import subprocess
 import sys
 import traceback
 import warnings
-from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).parents[2]
-NEW, OLD = "1.20.0", "0.24.0"
+from tests.support.stacks import NEW, OLD, ROOT, folders_of
+
 RELEASES = (NEW, OLD)
 _TIME_LIMIT = 300
 
 
 def environment(release=NEW, **variables):
     """This process's environment with no flags but `variables`, on the libraries of `release`."""
-    paths = [ROOT]
-    if release == OLD:
-        paths.append(ROOT / ".stacks" / "trl-0.24")
-        assert paths[-1].exists(), "TRL 0.24 is not installed: run `make setup`"
+    paths = [ROOT, *folders_of(release)]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PATCHER_")}
     quiet = {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     return inherited | quiet | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables

@@ -1,0 +1,38 @@
+"""Where each TRL release is installed, and the libraries that it runs on. The Makefile installs them."""
+
+from pathlib import Path
+
+from packaging.version import Version
+
+ROOT = Path(__file__).parents[2]
+NEW, OLD, OLDEST = "1.20.0", "0.24.0", "0.16.1"
+ALL_RELEASES = (ROOT / "requirements" / "trl-releases").read_text().split()
+EARLIER_PATCHES = (ROOT / "requirements" / "trl-earlier-patches").read_text().split()
+
+
+def _installed(name):
+    folder = ROOT / ".stacks" / name
+    assert folder.exists(), f"{folder} is missing: run `make setup`, or `make matrix` for every release"
+    return folder
+
+
+def trl_folder(release):
+    return _installed(f"releases/{release}")
+
+
+def trl_source(release, module="trainer/grpo_trainer"):
+    return (trl_folder(release) / "trl" / f"{module}.py").read_text()
+
+
+def library_folders(release):
+    """What goes in front of the environment's own libraries."""
+    if Version(release) < Version("0.20"):
+        return [_installed("trl-0.16")]
+    if Version(release) < Version("0.29.1"):
+        return [_installed("trl-0.24")]
+    return [_installed("triton")] if release == "1.15.0" else []
+
+
+def folders_of(release):
+    own_trl = release in (NEW, OLD, OLDEST)
+    return ([] if own_trl else [trl_folder(release)]) + library_folders(release)
