@@ -18,13 +18,16 @@ from torch import Tensor, nn
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
 from replacements._model.swap import swapped
+from replacements._packing import visibility
 from replacements._packing.layout import Layout
 from replacements._packing.record import Record
-from replacements._packing.segment import SegmentAttention, Visibility
+from replacements._packing.segment import SegmentAttention
+from replacements._packing.split import Split
 from replacements._step_aside import StepAside
 
 _NAME = "grpo_patcher_packed"
 _IMPLEMENTATION = "_attn_implementation_internal"
+_MASK_METHOD = "_update_causal_mask"
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "s_aux")
 
 
@@ -33,12 +36,13 @@ class _Call:
     layout: Layout
     implementation: str
     recording: Record | None
+    split: Split | None
 
 
 class _PackedMask:
-    def __init__(self, call: _Call, visibility: Visibility) -> None:
+    def __init__(self, call: _Call, visible: visibility.Visibility) -> None:
         self.call = call
-        self.visibility = visibility
+        self.visible = visible
 
 
 class _Swap:
@@ -80,16 +84,23 @@ def chosen_attention(model: Any) -> str:
 
 
 @contextmanager
-def packed_attention(inspected: Inspected, layout: Layout, recording: Record | None = None) -> Iterator[None]:
-    """In here the model takes `layout.model_inputs()`. With `recording`, the one segment's keys go there."""
+def packed_attention(
+    inspected: Inspected, layout: Layout, recording: Record | None = None, split: Split | None = None
+) -> Iterator[None]:
+    """In here the model takes `layout.model_inputs()`, or with `split` this rank's slice of them.
+
+    With `recording`, the one segment's keys go there.
+    """
     _register()
     swap = _Swap(inspected.modules)
-    call = _Call(layout, chosen_attention(inspected.model), recording)
+    call = _Call(layout, chosen_attention(inspected.model), recording, split)
+    builders = [module for module in inspected.modules if hasattr(type(module), _MASK_METHOD)]
+    masks = swapped(_MASK_METHOD, [(each, functools.partial(_build_mask, each, call)) for each in builders])
     token = _current.set(call)
     try:
         # Recorded keys need their graph. A checkpointed layer runs again long after this call has returned.
         graph = nullcontext() if recording is None else checkpoints.non_reentrant(inspected.modules)
-        with swap.active(), graph, checkpoints.recomputing_within(inspected.modules, swap.active):
+        with swap.active(), masks, graph, checkpoints.recomputing_within(inspected.modules, swap.active):
             yield
     finally:
         _current.reset(token)
@@ -98,18 +109,24 @@ def packed_attention(inspected: Inspected, layout: Layout, recording: Record | N
 
 @functools.cache
 def _register() -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
+    import transformers
 
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _make_mask)
+    if not hasattr(transformers, "AttentionInterface"):
+        raise StepAside("transformers is older than 4.51, and takes no attention function")
+    transformers.AttentionInterface.register(_NAME, _attend)
+    if hasattr(transformers, "AttentionMaskInterface"):
+        transformers.AttentionMaskInterface.register(_NAME, _make_mask)
 
 
 def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _PackedMask:
-    from transformers.masking_utils import causal_mask_function
+    return _PackedMask(_current.get(), visibility.from_mask_function(mask_function, local_size))
 
-    if local_size is None and mask_function is not causal_mask_function:
-        raise StepAside("the model's attention mask is neither causal nor a window")
-    return _PackedMask(_current.get(), Visibility(mask_function, local_size))
+
+def _build_mask(module: nn.Module, call: _Call, attention_mask: Tensor, states: Tensor, *_: Any) -> _PackedMask:
+    if "flash" in call.implementation:  # It gets no mask from the model, and a window only as an option.
+        return _PackedMask(call, visibility.sliding(None))
+    own = functools.partial(getattr(type(module), _MASK_METHOD), module)
+    return _PackedMask(call, visibility.from_mask_method(own, states, max(call.layout.positions) + 1))
 
 
 def _attend(
@@ -117,14 +134,24 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _PackedMask):
         raise StepAside("the model builds its attention mask itself")
-    call, visibility = attention_mask.call, attention_mask.visibility
-    _check_options(options, call.implementation, visibility.window)
+    call, visible = attention_mask.call, attention_mask.visible
+    _check_options(options, call.implementation, visible.window)
     eager = call.implementation == "eager"
     if not eager and torch.is_autocast_enabled(query.device.type):
         # Autocast would do this inside the operator, too late for the choice of a fused kernel.
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
 
-    attend = SegmentAttention(layer, visibility, options, eager=eager)
+    attend = SegmentAttention(layer, visible, options, eager=eager)
+    if call.split is None:
+        return _by_segment(attend, call, layer, query, key, value).contiguous(), None
+    query, key, value = call.split.to_heads(query, key, value)
+    with call.split.own_heads(layer, query, key):
+        return call.split.to_positions(_by_segment(attend, call, layer, query, key, value)).contiguous(), None
+
+
+def _by_segment(
+    attend: SegmentAttention, call: _Call, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     segments = call.layout.segments
     pieces = list(zip(*(t.split(call.layout.piece_lengths, dim=2) for t in (key, value)), strict=True))
     recorded = {record: record.read(layer) for record in dict.fromkeys(s.record for s in segments) if record}
@@ -136,7 +163,7 @@ def _attend(
         if call.recording is not None:
             call.recording.write(layer, keys, values)
         outputs.append(attend(queries, keys, values))
-    return _joined(tuple(outputs), dim=1).contiguous(), None
+    return _joined(tuple(outputs), dim=1)
 
 
 def _joined(parts: tuple[Tensor, ...], dim: int) -> Tensor:

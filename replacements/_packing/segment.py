@@ -1,7 +1,6 @@
 """Attention for one segment: its queries are the last of the tokens that it has keys for."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,29 +8,10 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from replacements._packing.visibility import Visibility
 from replacements._step_aside import StepAside
 
 _SMALLEST_BLOCK = 512
-
-
-class Visibility:
-    """Which of a row's tokens see which, by the mask function that the model asked transformers for."""
-
-    def __init__(self, mask_function: Callable[..., Tensor], window: int | None) -> None:
-        self.window = window
-        self._mask_function = mask_function
-        self._masks: dict[tuple[range, range, torch.dtype, torch.device], Tensor] = {}
-
-    def additive_mask(self, queries: range, keys: range, like: Tensor) -> Tensor:
-        """For positions within the row. Built once, for all layers."""
-        entry = (queries, keys, like.dtype, like.device)
-        if entry not in self._masks:
-            query, key = (torch.arange(span.start, span.stop, device=like.device) for span in (queries, keys))
-            first = query.new_zeros(1, 1)  # The batch and the head.
-            visible = self._mask_function(first, first, query.unsqueeze(1), key.unsqueeze(0))
-            hidden = like.new_full((1, 1, len(queries), len(keys)), torch.finfo(like.dtype).min)
-            self._masks[entry] = hidden.masked_fill_(visible, 0)
-        return self._masks[entry]
 
 
 class SegmentAttention:

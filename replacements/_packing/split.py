@@ -1,0 +1,109 @@
+"""A packed row, cut into one slice for each rank of a group.
+
+Outside attention a rank holds every head of its own tokens. Inside, it holds its own heads of every token.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from replacements._model.swap import swapped
+from replacements._step_aside import StepAside
+
+
+class Split:
+    def __init__(self, group: dist.ProcessGroup, total: int) -> None:
+        self._group = group
+        self._ranks, self._rank = group.size(), group.rank()
+        self.total = total
+        self.length = -(-total // self._ranks)
+        """Of each slice. Filler after the row's end makes them equal, and never reaches attention."""
+        self.start = self._rank * self.length
+        self._filler = self.length * self._ranks - total
+
+    def own_slice(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Of inputs shaped [1, total]. The filler repeats the last token."""
+        device = inputs["input_ids"].device
+        indices = torch.arange(self.start, self.start + self.length, device=device).clamp(max=self.total - 1)
+        return {name: values[:, indices] for name, values in inputs.items()}
+
+    def summed(self, values: Tensor) -> Tensor:
+        """Over the group. Every rank then computes one loss, so each already has the sum's whole gradient."""
+        total: Tensor = _Sum.apply(values, self._group)  # type: ignore[no-untyped-call]
+        return total
+
+    def joined(self, values: Tensor) -> Tensor:
+        """[slice, size] on each rank becomes [total, size] on all."""
+        after = self.total + self._filler - self.start - self.length
+        return self.summed(pad(values, (0, 0, self.start, after)))[: self.total]
+
+    def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[1, heads, slice, size] becomes [1, own heads, total, size], in one exchange."""
+        if query.size(1) % self._ranks:
+            raise StepAside(f"a layer has {query.size(1)} attention heads, which {self._ranks} does not divide")
+        # A key head that the query heads of several ranks use goes to each of them.
+        copies = math.lcm(key.size(1), self._ranks) // key.size(1)
+        if copies > 1:
+            key, value = (t.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for t in (key, value))
+        originals = (query, key, value)
+        parts = [t[0].unflatten(0, (self._ranks, -1)).transpose(1, 2).flatten(2) for t in originals]
+        received = self._exchanged(torch.cat(parts, dim=2)).flatten(0, 1)[: self.total]
+        query, key, value = (
+            part.unflatten(1, (-1, like.size(3))).transpose(0, 1).unsqueeze(0).to(like.dtype)
+            for part, like in zip(received.split([part.size(2) for part in parts], dim=1), originals, strict=True)
+        )
+        return query, key, value
+
+    def to_positions(self, output: Tensor) -> Tensor:
+        """[1, total, own heads, size] becomes [1, slice, heads, size]."""
+        whole = pad(output[0], (0, 0, 0, 0, 0, self._filler)) if self._filler else output[0]
+        return self._exchanged(whole.unflatten(0, (self._ranks, -1))).transpose(0, 1).flatten(1, 2).unsqueeze(0)
+
+    @contextmanager
+    def own_heads(self, layer: nn.Module, query: Tensor, key: Tensor) -> Iterator[None]:
+        """An eager attention function reads from its layer how the heads are grouped, and a sink for each."""
+        sinks = getattr(layer, "sinks", None)
+        own_sinks = [(layer, sinks.chunk(self._ranks)[self._rank])] if isinstance(sinks, Tensor) else []
+        with swapped("num_key_value_groups", [(layer, query.size(1) // key.size(1))]), swapped("sinks", own_sinks):
+            yield
+
+    def _exchanged(self, parts: Tensor) -> Tensor:
+        received: Tensor = _AllToAll.apply(parts, self._group)  # type: ignore[no-untyped-call]
+        return received
+
+
+class _AllToAll(torch.autograd.Function):
+    """Part `i` goes to rank `i`, and the gradient goes back the same way."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _all_to_all(parts, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_to_all(gradient, ctx.group), None
+
+
+def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+    received = parts.new_empty(parts.shape)
+    dist.all_to_all_single(received, parts.contiguous(), group=group)
+    return received
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
