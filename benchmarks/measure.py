@@ -1,9 +1,11 @@
-"""Clocks, memory meters and tables that the benchmarks share."""
+"""Clocks, memory meters and tables that the benchmarks share.
+
+This imports `patcher`: a process that is to run stock TRL sets `PATCHER_DISABLE=1` before it imports the trainer.
+"""
 
 import os
 import platform
 import re
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -11,20 +13,14 @@ from unittest import mock
 
 import torch
 
-# Makes glibc hand freed blocks back, so that resident size follows live memory. It slows a run by a third,
-# so time is measured in another process.
-FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "262144"}
+from patcher._replay.meter import FOR_MEMORY as FOR_MEMORY
+from patcher._replay.meter import PeakMemory as PeakMemory
+from patcher._replay.meter import now
 
 
 def in_new_process(function, *args, environment=None):
     with mock.patch.dict(os.environ, environment or {}), ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
-
-
-def now(device):
-    if torch.device(device).type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 def best_seconds(run, device, repeats):
@@ -34,26 +30,6 @@ def best_seconds(run, device, repeats):
         run()
         times.append(now(device) - start)
     return min(times)
-
-
-class PeakMemory:
-    """The most memory in use since this was made, above what was in use then."""
-
-    def __init__(self, device):
-        self.on_gpu = torch.device(device).type == "cuda"
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        else:
-            Path("/proc/self/clear_refs").write_text("5")
-        self.idle = self._peak()
-
-    def _peak(self):
-        if self.on_gpu:
-            return torch.cuda.max_memory_allocated()
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    def megabytes(self):
-        return (self._peak() - self.idle) / 2**20
 
 
 def hardware(device):

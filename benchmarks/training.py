@@ -11,7 +11,8 @@ import numpy as np
 
 from benchmarks import measure
 from benchmarks.training_run import AS_IT_IS, FAIR, INVARIANT, OURS, Setting, train
-from benchmarks.workloads import WORKLOADS, read_rollouts
+from benchmarks.workloads import WORKLOADS
+from patcher._replay.rollouts import RolloutsError, read_rollouts
 
 
 def measured(who, setting, *, time_only):
@@ -71,7 +72,7 @@ def main():
     if options.rollouts:
         try:
             read_rollouts(options.rollouts)
-        except (OSError, ValueError) as error:
+        except RolloutsError as error:
             parser.error(str(error))
 
     print(f"{measure.hardware(options.device)}, {options.model}, {options.dtype}\n")

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import patcher
 from benchmarks import measure
 from benchmarks.workloads import WORKLOADS
+from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
 
 OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
 INVARIANT, LIGER = "grpo-patcher, batch invariant", "TRL with Liger Kernel"
@@ -61,73 +63,39 @@ class MatrixFlops(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def _replay(groups, tokenizer):
-    by_prompt = {tuple(tokenizer(group.prompt)["input_ids"]): group for group in groups}
-
-    def generate(input_ids, attention_mask, **ignored):
-        completions = []
-        for row, (ids, mask) in enumerate(zip(input_ids, attention_mask, strict=True)):
-            texts = by_prompt[tuple(ids[mask.bool()].tolist())].completions
-            tokens = tokenizer(texts[row % len(texts)], add_special_tokens=False)["input_ids"]
-            completions.append(input_ids.new_tensor([*tokens, tokenizer.eos_token_id]))
-        padded = torch.nn.utils.rnn.pad_sequence(completions, batch_first=True, padding_value=tokenizer.pad_token_id)
-        return torch.cat([input_ids, padded], dim=1)
-
-    return generate
-
-
-def _recorded_reward(rewards, **ignored):
-    return [float(group[row % len(group)]) for row, group in enumerate(rewards)]
-
-
 def build_trainer(setting, folder, *, liger=False):
-    from datasets import Dataset
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-    from transformers.utils.logging import disable_progress_bar
-    from trl import GRPOConfig, GRPOTrainer
 
-    disable_progress_bar()
     workload = WORKLOADS[setting.workload]
     groups = workload.groups(setting.rollouts)
-    size = len(groups[0].completions)
-    config = GRPOConfig(
+    model = load_model(setting.model, setting.dtype)
+    torch.manual_seed(0)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    return replaying_trainer(
+        model,
+        load_tokenizer(setting.model),
+        groups,
         folder,
+        generate=bool(workload.generated_tokens),
         per_device_train_batch_size=workload.batch_size,
         gradient_accumulation_steps=workload.accumulation,
-        generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, size),
-        num_generations=size,
+        generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, len(groups[0].completions)),
         max_completion_length=workload.generated_tokens or 1024,
         max_steps=setting.steps or workload.steps,
         gradient_checkpointing=True,
-        # Plain SGD without clipping: the change in the weights is the gradient.
-        optim="sgd",
-        learning_rate=0.01,
-        lr_scheduler_type="constant",
-        max_grad_norm=0.0,
         use_cpu=setting.device == "cpu",
         bf16=setting.dtype == "bfloat16",
         use_liger_kernel=liger,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
-    tokenizer = AutoTokenizer.from_pretrained(setting.model, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(setting.model, dtype=getattr(torch, setting.dtype))
-    torch.manual_seed(0)
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
-    if not workload.generated_tokens:
-        model.generate = _replay(groups, tokenizer)
-    dataset = Dataset.from_list([{"prompt": group.prompt, "rewards": group.rewards} for group in groups])
-    return GRPOTrainer(model, _recorded_reward, config, dataset, processing_class=tokenizer)
 
 
 def train(who, setting, count_flops):
     patched = who in (OURS, INVARIANT)
     if patched:
         os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": str(who == INVARIANT)}
-        import patcher
-    elif who == FAIR and setting.device == "cpu":
+    else:
+        os.environ |= {"PATCHER_DISABLE": "1", "PATCHER_BATCH_INVARIANT": "0"}
+    if who == FAIR and setting.device == "cpu":
         from trl.trainer import utils
 
         utils._use_triton = lambda device: True  # The head then scores only completion tokens, as on a GPU.

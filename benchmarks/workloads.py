@@ -1,43 +1,13 @@
 """What the training benchmark replays."""
 
-import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+
+from patcher._replay.rollouts import Group, read_rollouts
 
 # Each is one token after a space, in common vocabularies.
 WORDS = "the of and to in is that for it as with on by at from this have or are be she he they each has more".split()  # noqa: SIM905
-
-
-@dataclass(frozen=True)
-class Group:
-    prompt: str
-    completions: list
-    rewards: list
-    reference: str = ""
-
-
-def read_rollouts(path):
-    """JSON Lines with `prompt`, `completions`, `rewards` and, for worked examples, `reference`."""
-    groups = []
-    for number, line in enumerate(Path(path).read_text(encoding="utf-8-sig").split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            fields = json.loads(line)
-            group = Group(fields["prompt"], fields["completions"], fields["rewards"], fields.get("reference", ""))
-            if not all(isinstance(text, str) for text in (group.prompt, *group.completions)):
-                raise ValueError("the prompt and the completions must be text")
-            expected = len((groups[0] if groups else group).completions)
-            if not len(group.completions) == len([float(reward) for reward in group.rewards]) == expected >= 2:
-                raise ValueError("every line needs the same number of completions and rewards, at least 2")
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path}, line {number}: {type(error).__name__}: {error}") from error
-        groups.append(group)
-    if not groups:
-        raise ValueError(f"{path} holds no rollouts")
-    return groups
 
 
 def synthetic(size, prompt_lengths, completion_lengths, tied_share):
@@ -59,8 +29,22 @@ def _recorded_or_alike(rollouts):
 
 def _with_worked_examples(rollouts):
     groups = _recorded_or_alike(rollouts)
-    examples = "".join(f"{group.prompt}{group.reference or group.completions[0]}\n\n" for group in groups[-4:])
-    return [Group(examples + group.prompt, group.completions, group.rewards) for group in groups[:-4] or groups]
+    solved = [(group.prompt, group.reference or group.completions[0]) for group in groups[-4:]]
+    return [replace(group, prompt=_after_examples(solved, group.prompt)) for group in groups[:-4] or groups]
+
+
+def _after_examples(solved, prompt):
+    if all(isinstance(each, str) for each in (prompt, *(question for question, _ in solved))):
+        return "".join(f"{question}{answer}\n\n" for question, answer in solved) + prompt
+
+    def turns(each, *, system):
+        messages = [{"role": "user", "content": each}] if isinstance(each, str) else each
+        return [message for message in messages if (message["role"] == "system") == system]
+
+    conversation = turns(prompt, system=True)
+    for question, answer in solved:
+        conversation += [*turns(question, system=False), {"role": "assistant", "content": answer}]
+    return conversation + turns(prompt, system=False)
 
 
 @dataclass(frozen=True)

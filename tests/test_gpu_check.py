@@ -5,10 +5,7 @@ import re
 import subprocess
 import sys
 
-import pytest
-
 from benchmarks import gpu_check
-from benchmarks.workloads import read_rollouts
 from tests.support.worker import ROOT, environment
 
 # Drops its own options, and runs the program.
@@ -35,18 +32,3 @@ def test_the_selection_for_the_device_holds_packing_and_sharing():
     assert "test_packed_and_shared_rows_equal_each_row_alone[1.20.0-sdpa]" in result.stdout
     assert "test_a_prompt_runs_once_across_micro_steps[1.20.0-reentrant]" in result.stdout
     assert "0.24.0" not in result.stdout
-
-
-_LINE = '{"prompt": "a", "completions": ["b", "c"], "rewards": [0, 1], "other": 1}'
-
-
-def test_rollouts_as_windows_saves_them(tmp_path):
-    (tmp_path / "file").write_bytes(f"\ufeff{_LINE}\r\n\r\n{_LINE}\r\n".encode())
-    assert [group.completions for group in read_rollouts(tmp_path / "file")] == [["b", "c"]] * 2
-
-
-@pytest.mark.parametrize("line", ["{", "[]", '{"prompt": "a"}', _LINE.replace("0, 1", "0"), _LINE.replace('"a"', "1")])
-def test_a_malformed_rollout_is_named_by_its_line(tmp_path, line):
-    (tmp_path / "file").write_text(f"{_LINE}\n{line}\n")
-    with pytest.raises(ValueError, match="line 2"):
-        read_rollouts(tmp_path / "file")
