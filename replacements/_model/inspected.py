@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from replacements._model.head import plain_head
+from replacements._model.head import head_replaced, plain_head
 from replacements._model.head_probe import LogitRule, measure_logit_rule
+from replacements._model.own_head import OwnHead, body_tapped, find_own_head
 from replacements._step_aside import OwnLogits, StepAside
 
 _Finding = TypeVar("_Finding")
@@ -28,14 +30,21 @@ class Inspected(NamedTuple):
     wrapped: nn.Module
     """The object that TRL passed in. Gradients are reduced only if it is the one called."""
     model: nn.Module
-    head: FusedHead | str
-    """Or why the model's own logits have to be scored."""
+    head: FusedHead | OwnHead | str
+    """Or why the model's full logits have to be scored."""
     modules: list[nn.Module]
 
-    def fused_head(self) -> FusedHead:
+    def chunked_head(self) -> FusedHead | OwnHead:
         if isinstance(self.head, str):
             raise StepAside("needs the feature head")
         return self.head
+
+    def states_given_to(self, run: Callable[[Tensor], tuple[Tensor, ...]]) -> AbstractContextManager[None]:
+        """In here the model returns `(run(its last states), router logits or None)`."""
+        head = self.chunked_head()
+        if isinstance(head, OwnHead):
+            return body_tapped(self.model, head.body, run)
+        return head_replaced(self.model, head.linear, run)
 
 
 def without_adapters(model: Any) -> nn.Module:
@@ -53,7 +62,7 @@ def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
     return Inspected(wrapped, model, head, list(model.modules()))
 
 
-def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, FusedHead | str]:
+def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, FusedHead | OwnHead | str]:
     model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
     if isinstance(model, nn.DataParallel):
         raise StepAside("the model is in a DataParallel wrapper. Launch one process for each GPU instead")
@@ -67,8 +76,13 @@ def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, Fus
         linear = plain_head(model)
         rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
     except OwnLogits as reason:
-        return model, str(reason)
+        return model, _own_head(model, device, str(reason))
     return model, FusedHead(linear, rule)
+
+
+def _own_head(model: nn.Module, device: torch.device, reason: str) -> OwnHead | str:
+    found = once(model, ("own head", reason), lambda: find_own_head(model, without_adapters(model), device, reason))
+    return found or reason
 
 
 def once(model: nn.Module, key: Hashable, probe: Callable[[], _Finding]) -> _Finding:

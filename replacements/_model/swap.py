@@ -41,6 +41,7 @@ def probing(model: nn.Module, device: torch.device, subject: str, *, keep_mode: 
     try:
         with (
             swapped("training", ((module, False) for module in model.modules() if not keep_mode)),
+            without_rotary_offsets(model.modules()),
             torch.random.fork_rng(devices, device_type=device.type),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -55,6 +56,11 @@ def probing(model: nn.Module, device: torch.device, subject: str, *, keep_mode: 
         for module, attributes, buffers in rotaries:
             vars(module).update(attributes)
             module._buffers.update(buffers)
+
+
+def without_rotary_offsets(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Qwen's vision-language models keep the offsets of their last batch with images, and may add them to the next."""
+    return swapped("rope_deltas", [(module, None) for module in modules if "rope_deltas" in vars(module)])
 
 
 @contextmanager

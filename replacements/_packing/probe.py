@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from replacements._model.head import head_replaced
 from replacements._model.inspected import Inspected
 from replacements._model.swap import probe_tokens, probing, with_gradient
 from replacements._packing.attention import packed_attention
@@ -86,9 +85,8 @@ class _Probe:
 
     def _run(self, inputs: dict[str, Tensor]) -> Tensor:
         """The states that reach the head, [tokens, hidden size]."""
-        model = self._inspected.model
-        with head_replaced(model, self._inspected.fused_head().linear, self._note_precision):
-            (states,), _ = model(**inputs, use_cache=False)
+        with self._inspected.states_given_to(self._note_precision):
+            (states,), _ = self._inspected.model(**inputs, use_cache=False)
         result: Tensor = states[0].float()
         return result
 

@@ -6,8 +6,12 @@ import torch
 from torch import nn
 
 from patcher import _flags, _status
+from replacements._model import traits
 from replacements._model.inspected import Inspected, check_head, inspect_model
+from replacements._model.own_head import OwnHead
+from replacements._scoring import extras
 from replacements._step_aside import StepAside
+from replacements._trainer.stock import LOSS_METHODS, require_stock
 
 ROUTER_LOSS = "compute_aux_loss"
 _UNSHARDED_ENGINES = ("NO", "MULTI_")
@@ -21,9 +25,7 @@ def require_enabled(feature: str) -> None:
 def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: dict[str, Any]) -> Inspected:
     """Raises StepAside if TRL's own scoring has to run. `optional` holds the logprob method's other arguments."""
     require_enabled("head")
-    given = [name for name, value in optional.items() if name != ROUTER_LOSS and value is not None]
-    if "pixel_values" in given:
-        raise StepAside("the batch has images")
+    given = [name for name, value in optional.items() if name not in (ROUTER_LOSS, *extras.KNOWN) and value is not None]
     if given:
         raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
     if getattr(trainer, "use_liger_loss", False):
@@ -35,4 +37,17 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
     for other in (trainer.model_wrapped, trainer.ref_model):
         if other is not None and other is not model:
             check_head(other, device)
-    return inspect_model(model, device)
+    inspected = inspect_model(model, device)
+    if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
+        return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
+    return inspected
+
+
+def read_by_its_own_loss(trainer: Any, inspected: Inspected) -> str | None:
+    """A subclass's loss may use what a hook saw inside the model, and expects TRL's layout there."""
+    try:
+        require_stock(trainer, *LOSS_METHODS)
+    except StepAside as reason:
+        if traits.has_user_hooks(inspected.modules):
+            return f"{reason}, and hooks inside the model"
+    return None

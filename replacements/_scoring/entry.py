@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from patcher import _flags, _status
 from replacements._scoring.eligibility import ROUTER_LOSS, inspect_for
+from replacements._scoring.extras import read_extras
 from replacements._scoring.invariant import InvariantScorer, prove_invariance
 from replacements._scoring.model_pass import ModelPass
 from replacements._scoring.plan import Batch, make_plan
@@ -34,7 +35,6 @@ def score(
     `autocast` and `entropy_gradient` say whether this release scores under the accelerator's autocast, and
     whether its entropy is differentiable. `optional` holds the method's other arguments.
     """
-    batch = Batch(input_ids, attention_mask, logits_to_keep)
     with_router_loss = bool(optional.get(ROUTER_LOSS))
     entropy_will_train = entropy_gradient and getattr(trainer, "_entropy_bonus_enabled", False)
     with trainer.accelerator.autocast() if autocast else nullcontext():
@@ -42,6 +42,7 @@ def score(
             inspected = inspect_for(trainer, model, input_ids.device, optional)
             if len(input_ids) == 0 or not 0 < logits_to_keep < input_ids.size(1):
                 raise StepAside("the batch has no prompts or no completions")
+            batch = Batch(input_ids, attention_mask, logits_to_keep, read_extras(inspected, input_ids, optional))
             scorer = _scorer(trainer, ModelPass(inspected, temperature, entropy_will_train, with_router_loss), batch)
         except StepAside as reason:
             _leave_to_trl(str(reason))

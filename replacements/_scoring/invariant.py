@@ -13,7 +13,7 @@ from replacements._model.inspected import once
 from replacements._model.swap import probe_tokens, probing, with_gradient
 from replacements._packing.attention import chosen_attention
 from replacements._packing.record import Record
-from replacements._packing.rows import Tokens, unpad
+from replacements._packing.rows import Tokens
 from replacements._packing.shelf import Shelf, Upcoming
 from replacements._scoring.model_pass import Feed, ModelPass, PassResult
 from replacements._scoring.packed import packed_feed
@@ -64,7 +64,7 @@ def prove_invariance(model_pass: ModelPass, plan: Plan, device: torch.device) ->
 
     def last_row(ids: torch.Tensor, mask: torch.Tensor, width: int) -> torch.Tensor:
         batch = Batch(ids, mask, width)
-        probe_plan = plan._replace(rows=unpad(*batch), idle=[False] * len(ids), window=None)
+        probe_plan = plan._replace(rows=batch.unpadded(), idle=[False] * len(ids), window=None)
         scored = InvariantScorer(probe_pass, batch, probe_plan).run(len(ids))
         return torch.stack([scored.logprobs[-1], scored.entropy[-1]]).detach()[:, :5]
 

@@ -13,6 +13,9 @@ from replacements._head.api import IGNORED_TARGET, check_targets, checked_activa
 from replacements._head.function import score_tokens
 from replacements._model.head import head_replaced, runs_in_float32
 from replacements._model.inspected import FusedHead, Inspected, takes
+from replacements._model.own_head import OwnHead
+from replacements._model.swap import without_rotary_offsets
+from replacements._scoring.own_chunks import score_in_chunks
 from replacements._selected.api import score_logits
 
 
@@ -53,13 +56,16 @@ class ModelPass(NamedTuple):
 
     def run(self, feed: Feed, *, reduce_gradients: bool = True) -> PassResult:
         """Only a call whose gradients are to be reduced goes through DDP: every process makes as many of those."""
-        wrapped, model, head, _ = self.inspected
+        wrapped, model, head, modules = self.inspected
         options = {"use_cache": False} | ({"output_router_logits": True} if self.with_router_loss else {})
         call = partial(wrapped if reduce_gradients and torch.is_grad_enabled() else model, **feed.inputs, **options)
-        with feed.scope:
-            scores, router_logits = (
-                self._own_logits(call, feed) if isinstance(head, str) else self._fused(call, feed, head)
-            )
+        with feed.scope, without_rotary_offsets(modules):
+            if isinstance(head, FusedHead):
+                scores, router_logits = self._fused(call, feed, head)
+            elif isinstance(head, OwnHead):
+                scores, router_logits = self._own_chunks(call, feed, head)
+            else:
+                scores, router_logits = self._own_logits(call, feed)
         return PassResult(*scores, feed.destinations, feed.inputs["attention_mask"], router_logits or ())
 
     def _fused(self, call: Callable[[], _Outputs], feed: Feed, head: FusedHead) -> _Outputs:
@@ -82,6 +88,19 @@ class ModelPass(NamedTuple):
                 )
 
         with head_replaced(self.inspected.model, linear, score):
+            return call()
+
+    def _own_chunks(self, call: Callable[[], _Outputs], feed: Feed, head: OwnHead) -> _Outputs:
+        count = len(feed.targets)
+
+        def score(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            states, targets = hidden[feed.rows.to(hidden.device), feed.positions.to(hidden.device)], feed.targets
+            if count == 0:  # The head still runs, so that its parameters get their gradient of zero.
+                states, targets = hidden[0, -1:], targets.new_zeros(1)
+            logprobs, entropy = score_in_chunks(self.inspected.model, head, states, targets, self.temperature)
+            return logprobs[:count], entropy[:count]
+
+        with self.inspected.states_given_to(score):
             return call()
 
     def _own_logits(self, call: Callable[..., Any], feed: Feed) -> _Outputs:

@@ -27,5 +27,7 @@ def padded_feed(batch: Batch, numbers: list[int], *, keep_padding: bool) -> Feed
         length = max(int((ends - shift).max()), 1)
     order = (torch.arange(length, device=rows.device) + shift.unsqueeze(1)) % width
     inputs = {"input_ids": input_ids.gather(1, order), "attention_mask": attention_mask.gather(1, order)}
+    inputs |= {name: types[rows].gather(1, order) for name, types in batch.extras.token_types.items()}
+    inputs |= batch.extras.images_of(numbers)
     positions = prompt_width - 1 + column - shift[row] - length
     return Feed(inputs, row, positions, targets, rows[row] * batch.completion_width + column)

@@ -9,10 +9,12 @@ from torch import Tensor
 from patcher import _flags, _status
 from replacements._model import checkpoints, traits
 from replacements._model.inspected import Inspected, once, takes
+from replacements._model.own_head import OwnHead
 from replacements._packing import probe
 from replacements._packing.attention import chosen_attention
 from replacements._packing.rows import Row, unpad
-from replacements._scoring.eligibility import require_enabled
+from replacements._scoring.eligibility import read_by_its_own_loss, require_enabled
+from replacements._scoring.extras import NO_EXTRAS, Extras
 from replacements._step_aside import StepAside
 from replacements._trainer import loss_terms
 from replacements._trainer.loss_call import current_loss_call
@@ -27,6 +29,10 @@ class Batch(NamedTuple):
     input_ids: Tensor
     attention_mask: Tensor
     completion_width: int
+    extras: Extras = NO_EXTRAS
+
+    def unpadded(self) -> list[Row]:
+        return unpad(self.input_ids, self.attention_mask, self.completion_width)
 
 
 class Plan(NamedTuple):
@@ -49,22 +55,23 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
     note = _DROPOUT_NOTE if traits.has_dropout(inspected.modules) else ""
     if _flags.current().batch_invariant:
         # Each row runs alone, and must take the same route in every batch and every pass.
-        width = packed_length = max(len(row.prompt) + len(row.completion) for row in unpad(*batch))
+        width = packed_length = max(len(row.prompt) + len(row.completion) for row in batch.unpadded())
         with_router_loss = with_router_loss or getattr(trainer, "aux_loss_enabled", False)
-    keep_padding = traits.depends_on_padding(inspected.modules, width) or _read_by_its_own_loss(trainer, inspected)
-    no_packing = keep_padding or traits.depends_on_packed_index(inspected.modules, packed_length)
+    keep_padding = traits.depends_on_padding(inspected.modules, width) or read_by_its_own_loss(trainer, inspected)
+    no_packing = keep_padding or batch.extras.why_not_packed()
+    no_packing = no_packing or traits.depends_on_packed_index(inspected.modules, packed_length)
     if _flags.current().batch_invariant:
         _require_checkpoints_of_transformers(inspected)
         if no_packing or note:
             raise StepAside(no_packing or "the model has dropout. Set it to 0")
 
     def pack() -> list[Row]:
-        inspected.fused_head()
+        inspected.chunked_head()
         if no_packing:
             raise StepAside(no_packing)
         _require_packable(inspected)
         _proven(inspected, device)
-        return unpad(*batch)
+        return batch.unpadded()
 
     def share() -> int:
         if rows is None:
@@ -79,7 +86,7 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
     record_elements = _decide("sharing", share, note)
     idle, window = None, None
     if torch.is_grad_enabled():
-        idle = _decide("skipping", lambda: _idle_rows(trainer, keep_padding))
+        idle = _decide("skipping", lambda: _idle_rows(trainer, batch, keep_padding))
         try:
             window = _open_window(trainer, inspected)
         except StepAside as reason:
@@ -92,6 +99,9 @@ def _report_head(inspected: Inspected, note: str) -> None:
     if isinstance(inspected.head, str):
         _status.report_off(inspected.head, "head")
         _status.fall_back(f"the model's full logits are scored, which takes more memory, since {inspected.head}")
+    elif isinstance(inspected.head, OwnHead):
+        chunks = f"the model's own logits are scored in chunks, since {inspected.head.reason}"
+        _status.report_on("head", "; ".join(filter(None, [chunks, note])))
     else:
         _status.report_on("head", note)
 
@@ -128,16 +138,6 @@ def _proven(inspected: Inspected, device: torch.device) -> list[Tensor]:
     return once(inspected.model, ("packing", chosen_attention(inspected.model)), prove)
 
 
-def _read_by_its_own_loss(trainer: Any, inspected: Inspected) -> str | None:
-    """A subclass's loss may use what a hook saw inside the model, and expects TRL's layout there."""
-    try:
-        require_stock(trainer, *LOSS_METHODS)
-    except StepAside as reason:
-        if traits.has_user_hooks(inspected.modules):
-            return f"{reason}, and hooks inside the model"
-    return None
-
-
 def _inputs_of_trls_loss(trainer: Any) -> dict[str, Any]:
     """The micro-batch, if nothing but TRL's own loss will see these scores."""
     require_stock(trainer, *LOSS_METHODS)
@@ -149,10 +149,12 @@ def _inputs_of_trls_loss(trainer: Any) -> dict[str, Any]:
     return call.inputs
 
 
-def _idle_rows(trainer: Any, keep_padding: str | None) -> list[bool]:
+def _idle_rows(trainer: Any, batch: Batch, keep_padding: str | None) -> list[bool]:
     inputs = _inputs_of_trls_loss(trainer)
     if keep_padding:
         raise StepAside(keep_padding)
+    if batch.extras.images:
+        raise StepAside("the batch has images, and the vision tower's gradient is zero or absent as they run or not")
     return loss_terms.rows_without_gradient(trainer, inputs)
 
 

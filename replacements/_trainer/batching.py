@@ -20,7 +20,7 @@ from replacements._trainer.stock import STEP_METHODS, require_stock
 from replacements._trainer.window import MicroBatch, running_window
 
 _Inputs = dict[str, Any]
-_NOT_FOR_OUR_SCORER = ("pixel_values", "token_type_ids", "mm_token_type_ids", "sampling_mask")
+_NOT_FOR_OUR_SCORER = ("sampling_mask",)
 
 
 def micro_batch(trainer: Any, buffered: list[_Inputs], index: int) -> _Inputs:
@@ -58,6 +58,8 @@ def _check(trainer: Any, buffered: list[_Inputs]) -> None:
         inspected = inspect_for(trainer, trainer.model, prompt_ids.device, optional)
     except StepAside:
         raise StepAside("needs the feature head") from None
+    if any(inputs.get("pixel_values") is not None for inputs in buffered):
+        raise StepAside("the batch has images")
     require_stock(trainer, *STEP_METHODS)
     loss_terms.require_free_grouping(trainer, len(prompt_ids))
     loss_terms.require_plain_accumulation(trainer)

@@ -173,7 +173,7 @@ _DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_positi
         ((training.train, Scenario(model=_DYNAMIC)), "rotary frequencies follow"),
         ((training.train, Scenario(customise=add_noise)), "does not give a row the same bits twice"),
         ((train_on_a_varying_back_end,), "back end is not batch invariant"),
-        ((score_with_images,), "the batch has images"),
+        ((score_with_images,), "cannot match to its rows"),
     ],
     ids=["dropout", "functional dropout", "dynamic rope", "the probe", "back end", "images"],
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.batches import ROWS, errors_against_rows_alone, padded
-from tests.support.comparing import assert_same_logs, assert_same_update
+from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
 from tests.support.training import Scenario, build_trainer
 from tests.support.worker import NEW, OLD, WorkerError
 
@@ -105,6 +105,7 @@ def widen_the_head_alone(trainer):
 
 _COMPILED = {"torch_compile": True, "torch_compile_backend": "eager", "num_iterations": 3, "max_steps": 1}
 _FRESH_LORA_ON_THE_HEAD = {"target_modules": ["q_proj", "lm_head"], "fresh": True}
+SMALL_CHUNKS = {"PATCHER_CHUNK_MB": "0.002"}  # Four tokens.
 OWN_LOGITS = {
     "masked logits": (Scenario(customise=mask_some_logits), "more than a scale and a soft cap"),
     "sliced vocabulary": (Scenario(customise=slice_the_vocabulary), "not the output of one call"),
@@ -117,9 +118,11 @@ OWN_LOGITS = {
 
 @pytest.mark.parametrize(("scenario", "reason"), OWN_LOGITS.values(), ids=OWN_LOGITS)
 def test_another_head_has_its_own_logits_scored(workers, release, scenario, reason):
-    errors, status = workers(release, True)(errors_and_status, scenario)
-    assert not status.features["head"].active
+    errors, status = workers(release, True)(errors_and_status, scenario, flags=SMALL_CHUNKS)
+    assert status.features["head"].active
+    assert "own logits are scored in chunks" in status.features["head"].reason
     assert reason in status.features["head"].reason
+    assert status.features["sharing"].active or scenario.family == "gpt2"
     assert status.backend is not None
     assert max(errors.values()) < 1e-5, errors
 
@@ -134,11 +137,10 @@ def test_another_head_has_its_own_logits_scored(workers, release, scenario, reas
     ],
     ids=["a fresh adapter", "modules_to_save", "nothing to train", "the reference model alone"],
 )
-def test_another_head_trains_as_in_trl_with_one_warning(train_both, scenario):
-    patched, stock = train_both(OLD, scenario)
-    assert patched.stock_scoring_calls == 0
-    (warning,) = patched.warnings
-    assert "full logits are scored" in warning
+def test_another_head_trains_as_in_trl(train_both, scenario):
+    patched, stock = train_both(OLD, scenario, **SMALL_CHUNKS)
+    assert_our_scorer_ran(patched, stock)
+    assert "sharing" in active_features(patched)
     assert_same_update(patched, stock)
     assert_same_logs(patched, stock)
 
@@ -174,19 +176,19 @@ def score_with_images():
     trainer = build_trainer(Scenario())
     seen = []
     trainer.model.register_forward_pre_hook(lambda model, args, kwargs: seen.extend(kwargs), with_kwargs=True)
-    images = {"pixel_values": torch.zeros(len(ROWS), 3, 2, 2), "num_images": [1] * len(ROWS)}
+    images = {"pixel_values": torch.zeros(len(ROWS) + 1, 3, 2, 2), "num_images": [1] * len(ROWS)}
     trainer._get_per_token_logps_and_entropies(trainer.model, *padded(), **images)
     return seen, patcher.status().features["head"]
 
 
-def test_images_reach_the_model_through_trls_code(workers, release):
+def test_images_in_an_unknown_layout_reach_the_model_through_trls_code(workers, release):
     seen, head = workers(release, True)(score_with_images)
     assert "pixel_values" in seen
-    assert head == (False, "the batch has images")
+    assert head == (False, "the batch's pixel_values has 6 entries, which we cannot match to its rows")
 
 
 def test_strict_raises_instead(workers, release):
-    with pytest.raises(WorkerError, match=r"FallbackError: PATCHER_STRICT .* the batch has images"):
+    with pytest.raises(WorkerError, match=r"FallbackError: PATCHER_STRICT .* cannot match to its rows"):
         workers(release, True)(score_with_images, flags={"PATCHER_STRICT": "1"})
 
 
