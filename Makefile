@@ -25,7 +25,7 @@ gpu-check:  ## Build, test and benchmark on this machine's GPU
 	if command -v nvcc; then $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .; fi
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_OPTIONS)
 
-setup: .venv/.built .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
+setup: .venv/.built .stacks/deepspeed/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
 
 .venv/.installed: requirements/dev.txt
 	$(PYTHON) -m venv .venv
@@ -36,7 +36,7 @@ setup: .venv/.built .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RE
 	$(PIP) --editable .
 	touch $@
 
-# An older TRL with its libraries. Tests put the folder on PYTHONPATH, in front of the environment's own.
+# An older TRL with its libraries, or DeepSpeed. Tests put the folder on PYTHONPATH, in front of the environment's own.
 .stacks/%/.installed: requirements/%.txt | .venv/.installed
 	rm -rf $(@D)
 	$(PIP) --no-deps --target $(@D) --requirement $<
