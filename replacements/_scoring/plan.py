@@ -153,8 +153,9 @@ def _idle_rows(trainer: Any, batch: Batch, keep_padding: str | None) -> list[boo
     inputs = _inputs_of_trls_loss(trainer)
     if keep_padding:
         raise StepAside(keep_padding)
-    if batch.extras.images:
-        raise StepAside("the batch has images, and the vision tower's gradient is zero or absent as they run or not")
+    # A vision tower's gradient is zero or absent, depending on the rows that run, and Adam cares.
+    if reason := batch.extras.why_not_packed():
+        raise StepAside(reason)
     return loss_terms.rows_without_gradient(trainer, inputs)
 
 
