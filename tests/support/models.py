@@ -44,11 +44,15 @@ def tiny_model(family="llama", seed=0, **overrides):
     settings = _SIZES | _FAMILIES.get(family, {}) | overrides
     attention = settings.pop("attention", None)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), attn_implementation=attention)
+    return sharpen(model, seed)
+
+
+def sharpen(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 1:
+            if parameter.ndim <= 1:
                 parameter.copy_(parameter.mean().round() + 0.2 * noise)
             else:
                 parameter.copy_(noise * (0.5 if len(parameter) == VOCABULARY else 0.2))
