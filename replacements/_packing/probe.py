@@ -1,4 +1,4 @@
-"""Proves, on a few tokens, that a model gives packed and shared rows what it gives each row alone."""
+"""Proves, on a few tokens, that a model gives padded, packed and shared rows what it gives each row alone."""
 
 from typing import Any
 
@@ -13,8 +13,16 @@ from replacements._packing.record import Record
 from replacements._step_aside import StepAside
 
 _PROMPT = 5
+_PADDING = 6
+_MASKED_LOGIT = 1e4
 # The typical relative error of a token's state. A wrong position or mask gives far more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+
+
+def prove_padding(inspected: Inspected, device: torch.device) -> None:
+    """Raises StepAside if padding after a row changes its result."""
+    with probing(inspected.model, device, "padded rows"):
+        _Probe(inspected, device).check_padding()
 
 
 def prove_packing(inspected: Inspected, device: torch.device) -> list[Tensor]:
@@ -56,11 +64,31 @@ class _Probe:
         for number, row in enumerate(alone):
             packed = states[layout.packed_indices(number)]
             expected = row[-len(packed) :].to(packed.device)
-            errors = (packed - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-            # In half precision, rounding can send the odd token to another expert.
-            error = errors.max() if self._precision == torch.float32 else errors.quantile(0.75)
-            if not error <= _TOLERANCE[self._precision]:
-                raise StepAside(f"the model scores a {how} row differently from the same row alone")
+            self._require_close(packed, expected, how)
+
+    def check_padding(self) -> None:
+        tokens = self.strands[0].tokens
+        ids = torch.tensor([[*tokens, *[0] * _PADDING]], device=self._device)
+        mask = (torch.arange(ids.size(1), device=self._device) < len(tokens)).long().unsqueeze(0)
+        self._note_precision(ids)
+        padded, alone = (
+            self._last_values({"input_ids": ids[:, :length], "attention_mask": mask[:, :length]})
+            for length in (None, len(tokens))
+        )
+        self._require_close(padded[-len(tokens) - _PADDING : -_PADDING], alone[-len(tokens) :], "padded")
+
+    def _last_values(self, inputs: dict[str, Tensor]) -> Tensor:
+        if not isinstance(self._inspected.head, str):
+            return self._run(inputs)
+        logits: Tensor = self._inspected.model(**inputs, use_cache=False).logits[0].float()
+        return logits.where(logits.abs() < _MASKED_LOGIT, 0)
+
+    def _require_close(self, actual: Tensor, expected: Tensor, how: str) -> None:
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+        # In half precision, rounding can send the odd token to another expert.
+        error = errors.max() if self._precision == torch.float32 else errors.quantile(0.75)
+        if not error <= _TOLERANCE[self._precision]:
+            raise StepAside(f"the model scores a {how} row differently from the same row alone")
 
     def check_isolation(self) -> None:
         """No gradient may flow from one row to another. Unlike values, that is exact in any precision."""

@@ -15,6 +15,7 @@ from replacements._packing.attention import chosen_attention
 from replacements._packing.rows import Row, unpad
 from replacements._scoring.eligibility import read_by_its_own_loss, require_enabled
 from replacements._scoring.extras import NO_EXTRAS, Extras
+from replacements._scoring.padding import why_padding_stays
 from replacements._step_aside import StepAside
 from replacements._trainer import loss_terms
 from replacements._trainer.loss_call import current_loss_call
@@ -57,7 +58,7 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
         # Each row runs alone, and must take the same route in every batch and every pass.
         width = packed_length = max(len(row.prompt) + len(row.completion) for row in batch.unpadded())
         with_router_loss = with_router_loss or getattr(trainer, "aux_loss_enabled", False)
-    keep_padding = traits.depends_on_padding(inspected.modules, width) or read_by_its_own_loss(trainer, inspected)
+    keep_padding = why_padding_stays(inspected, width, device) or read_by_its_own_loss(trainer, inspected)
     no_packing = keep_padding or batch.extras.why_not_packed()
     no_packing = no_packing or traits.depends_on_packed_index(inspected.modules, packed_length)
     if _flags.current().batch_invariant:
@@ -66,9 +67,9 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
             raise StepAside(no_packing or "the model has dropout. Set it to 0")
 
     def pack() -> list[Row]:
-        inspected.chunked_head()
         if no_packing:
             raise StepAside(no_packing)
+        inspected.chunked_head()
         _require_packable(inspected)
         _proven(inspected, device)
         return batch.unpadded()

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from patcher import _status
-from replacements._model import traits
 from replacements._packing.rows import attended_tokens
 from replacements._scoring.eligibility import inspect_for, require_enabled
+from replacements._scoring.padding import why_padding_stays
 from replacements._step_aside import StepAside
 from replacements._trainer import loss_terms
 from replacements._trainer.stock import STEP_METHODS, require_stock
@@ -64,7 +64,7 @@ def _check(trainer: Any, buffered: list[_Inputs]) -> None:
     loss_terms.require_free_grouping(trainer, len(prompt_ids))
     loss_terms.require_plain_accumulation(trainer)
     width = prompt_ids.size(1) + max(inputs["completion_ids"].size(1) for inputs in buffered)
-    if reason := traits.depends_on_padding(inspected.modules, width):
+    if reason := why_padding_stays(inspected, width, prompt_ids.device):
         raise StepAside(reason)
 
 
