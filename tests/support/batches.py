@@ -36,6 +36,15 @@ def loss_inputs(rows=ROWS):
 
 
 def errors_against_rows_alone(trainer, rows=ROWS):
+    return errors_against(_rows_alone, trainer, rows)
+
+
+def _rows_alone(model, rows, temperature):
+    alone = [scored_alone(model, prompt, completion, temperature) for prompt, completion in rows]
+    return [torch.nn.utils.rnn.pad_sequence(values, batch_first=True) for values in zip(*alone, strict=True)]
+
+
+def errors_against(oracle, trainer, rows, **extras):
     """The relative errors of the trainer's log-probabilities, entropies and gradient."""
     model = trainer.model.train()
     ids, mask, width = padded(rows)
@@ -46,10 +55,9 @@ def errors_against_rows_alone(trainer, rows=ROWS):
         (logprobs * upstream).sum().backward()
         return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
-    logprobs, entropy, *_ = trainer._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True)
+    logprobs, entropy, *_ = trainer._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True, **extras)
     ours = gradient(logprobs)
-    alone = [scored_alone(model, prompt, completion, trainer.temperature) for prompt, completion in rows]
-    truth = [torch.nn.utils.rnn.pad_sequence(values, batch_first=True) for values in zip(*alone, strict=True)]
+    truth = oracle(model, rows, trainer.temperature)
     return {
         "logprobs": relative_error(logprobs, truth[0]),
         "entropy": relative_error(entropy, truth[1]),
