@@ -40,6 +40,13 @@ class Flags(NamedTuple):
     def leave_trl_untouched(self) -> bool:
         return self.disable == _EVERYTHING
 
+    @property
+    def promise(self) -> str | None:
+        """The flag, if one is set, that asks for something which only our scorer gives."""
+        if self.sequence_parallel > 1:
+            return f"PATCHER_SEQUENCE_PARALLEL={self.sequence_parallel}"
+        return "PATCHER_BATCH_INVARIANT" if self.batch_invariant else None
+
 
 def _boolean(text: str) -> bool:
     if text not in _BOOLEANS:
@@ -102,8 +109,12 @@ def _parse(texts: tuple[str, ...]) -> Flags:
         except ValueError:
             raise ValueError(f"{name}={text!r} is not understood. It accepts {accepted}.") from None
     flags = Flags(**values)
-    if flags.batch_invariant and "head" in flags.disable:
-        raise ValueError("PATCHER_BATCH_INVARIANT needs our scorer, which PATCHER_DISABLE switches off.")
+    if flags.promise and "head" in flags.disable:
+        raise ValueError(f"{flags.promise} needs our scorer, which PATCHER_DISABLE switches off.")
+    if flags.sequence_parallel > 1 and "packing" in flags.disable:
+        raise ValueError(f"{flags.promise} needs packing, which PATCHER_DISABLE switches off.")
+    if flags.sequence_parallel > 1 and flags.batch_invariant:
+        raise ValueError(f"{flags.promise} and PATCHER_BATCH_INVARIANT exclude each other: slices follow the batch.")
     return flags
 
 

@@ -31,7 +31,7 @@ class FallbackWarning(UserWarning):
 
 
 class FallbackError(RuntimeError):
-    """A fallback that `PATCHER_STRICT` or `PATCHER_BATCH_INVARIANT` forbids."""
+    """A fallback that `PATCHER_STRICT`, `PATCHER_BATCH_INVARIANT` or `PATCHER_SEQUENCE_PARALLEL` forbids."""
 
 
 _trl_version: str | None = None
@@ -68,7 +68,17 @@ def report_off(reason: str, *names: str) -> None:
 
 
 def no_invariance(reason: str) -> FallbackError:
-    return FallbackError(f"PATCHER_BATCH_INVARIANT is set, and cannot be honoured: {reason}")
+    return broken_promise(reason)
+
+
+def broken_promise(reason: str) -> FallbackError:
+    return FallbackError(f"{_flags.current().promise} is set, and cannot be honoured: {reason}")
+
+
+def require_no_promise(reason: str) -> None:
+    """TRL's own scoring is about to run, for this reason. Raises if a flag asks for what that cannot give."""
+    if _flags.current().promise:
+        raise broken_promise(reason)
 
 
 def fall_back(message: str) -> None:

@@ -1,5 +1,6 @@
 """The start of the rewritten logprob method: score the batch, or say why TRL has to."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,8 +12,9 @@ from replacements._scoring.extras import read_extras
 from replacements._scoring.invariant import InvariantScorer, prove_invariance
 from replacements._scoring.model_pass import ModelPass
 from replacements._scoring.plan import Batch, make_plan
-from replacements._scoring.scorer import Scorer
+from replacements._scoring.scorer import Scored, Scorer
 from replacements._scoring.scores import Scores, make_scores
+from replacements._sequence.scorer import split_scoring
 from replacements._step_aside import StepAside
 
 
@@ -43,29 +45,32 @@ def score(
             if len(input_ids) == 0 or not 0 < logits_to_keep < input_ids.size(1):
                 raise StepAside("the batch has no prompts or no completions")
             batch = Batch(input_ids, attention_mask, logits_to_keep, read_extras(inspected, input_ids, optional))
-            scorer = _scorer(trainer, ModelPass(inspected, temperature, entropy_will_train, with_router_loss), batch)
+            model_pass = ModelPass(inspected, temperature, entropy_will_train, with_router_loss)
+            run = _prepared(trainer, model_pass, batch, batch_size or len(input_ids))
         except StepAside as reason:
             _leave_to_trl(str(reason))
             return None
-        logprobs, entropy, router_loss = scorer.run(batch_size or len(input_ids))
+        logprobs, entropy, router_loss = run()
 
     values = (logprobs, (entropy if entropy_gradient else entropy.detach()) if compute_entropy else None)
     return make_scores((*values, router_loss) if ROUTER_LOSS in optional else values, attention_mask, logits_to_keep)
 
 
-def _scorer(trainer: Any, model_pass: ModelPass, batch: Batch) -> Scorer:
+def _prepared(trainer: Any, model_pass: ModelPass, batch: Batch, batch_size: int) -> Callable[[], Scored]:
+    """Every decision is made here, so nothing has run if one of them is to step aside."""
+    if _flags.current().sequence_parallel > 1 and (run := split_scoring(trainer, model_pass, batch, batch_size)):
+        return run
     plan = make_plan(trainer, model_pass.inspected, batch, with_router_loss=model_pass.with_router_loss)
     if not _flags.current().batch_invariant:
-        return Scorer(model_pass, batch, plan)
+        return lambda: Scorer(model_pass, batch, plan).run(batch_size)
     prove_invariance(model_pass, plan, batch.input_ids.device)
-    return InvariantScorer(model_pass, batch, plan)
+    return lambda: InvariantScorer(model_pass, batch, plan).run(batch_size)
 
 
 def _leave_to_trl(reason: str) -> None:
     _status.report_backend(None)
     _status.report_off("needs the feature head", *_flags.FEATURES)
     _status.report_off(reason, "head")
-    if _flags.current().batch_invariant:
-        raise _status.no_invariance(reason)
+    _status.require_no_promise(reason)
     if reason != _status.SWITCHED_OFF:
         _status.fall_back(f"TRL's own scoring runs, since {reason}")

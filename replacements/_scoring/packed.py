@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from replacements._model.inspected import Inspected
 from replacements._packing.attention import packed_attention
 from replacements._packing.layout import Layout, Strand
 from replacements._packing.record import Record
 from replacements._packing.rows import Row, Tokens
+from replacements._packing.split import Split
 from replacements._scoring.model_pass import Feed, feed_without_scores
 
 
@@ -21,8 +23,12 @@ def packed_feed(
     *,
     share: bool,
     every_token: bool,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Feed:
-    """A completion's last token predicts nothing, so it runs only if `every_token` is asked for."""
+    """A completion's last token predicts nothing, so it runs only if `every_token` is asked for.
+
+    With `group`, attention expects each of its ranks to run one slice of the feed.
+    """
     strands = [
         Strand(row.prompt + row.completion[: None if every_token else -1], len(row.prompt), records.get(row.prompt))
         for row in rows
@@ -35,7 +41,7 @@ def packed_feed(
         targets += row.completion
         destinations += range(row.number * completion_width, row.number * completion_width + len(row.completion))
     source, target, destination = torch.tensor([sources, targets, destinations], dtype=torch.long, device=device)
-    scope = packed_attention(inspected, layout)
+    scope = packed_attention(inspected, layout, split=group and Split(group, len(layout.tokens)))
     return Feed(
         layout.model_inputs(device), torch.zeros_like(source), source - len(layout.tokens), target, destination, scope
     )
