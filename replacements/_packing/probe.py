@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from replacements._model.inspected import Inspected
@@ -10,6 +11,7 @@ from replacements._model.swap import probe_tokens, probing, with_gradient
 from replacements._packing.attention import packed_attention
 from replacements._packing.layout import Layout, Strand
 from replacements._packing.record import Record
+from replacements._packing.split import Split
 from replacements._step_aside import StepAside
 
 _PROMPT = 5
@@ -47,6 +49,14 @@ def prove_sharing(inspected: Inspected, device: torch.device, alone: list[Tensor
         return record.elements() // len(record.tokens)
 
 
+def prove_splitting(inspected: Inspected, device: torch.device, alone: list[Tensor], group: dist.ProcessGroup) -> None:
+    """Likewise for a packed row of which each rank of `group` runs one slice."""
+    with probing(inspected.model, device, "split rows"):
+        probe = _Probe(inspected, device)
+        layout = Layout(probe.strands, share=False)
+        probe.compare(layout, probe.split_states(layout, Split(group, len(layout.tokens))), alone, "split")
+
+
 class _Probe:
     def __init__(self, inspected: Inspected, device: torch.device) -> None:
         self._inspected = inspected
@@ -59,6 +69,10 @@ class _Probe:
     def states(self, layout: Layout, recording: Record | None = None) -> Tensor:
         with packed_attention(self._inspected, layout, recording):
             return self._run(layout.model_inputs(self._device))
+
+    def split_states(self, layout: Layout, split: Split) -> Tensor:
+        with packed_attention(self._inspected, layout, split=split):
+            return split.joined(self._run(split.own_slice(layout.model_inputs(self._device))))
 
     def compare(self, layout: Layout, states: Tensor, alone: list[Tensor], how: str) -> None:
         for number, row in enumerate(alone):

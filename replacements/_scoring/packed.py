@@ -23,7 +23,7 @@ def packed_feed(
     *,
     share: bool,
     every_token: bool,
-    group: "dist.ProcessGroup | None" = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Feed:
     """A completion's last token predicts nothing, so it runs only if `every_token` is asked for.
 

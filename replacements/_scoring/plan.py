@@ -69,9 +69,7 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
     def pack() -> list[Row]:
         if no_packing:
             raise StepAside(no_packing)
-        inspected.chunked_head()
-        _require_packable(inspected)
-        _proven(inspected, device)
+        require_packing(inspected, device)
         return batch.unpadded()
 
     def share() -> int:
@@ -118,11 +116,14 @@ def _decide(feature: str, choose: Callable[[], _Choice], note: str = "") -> _Cho
     return choice
 
 
-def _require_packable(inspected: Inspected) -> None:
+def require_packing(inspected: Inspected, device: torch.device) -> list[Tensor]:
+    """Raises StepAside unless this model can be packed. Returns the states of the probe's rows, run alone."""
+    inspected.chunked_head()
     attention = chosen_attention(inspected.model)
     if attention not in ("sdpa", "eager") and "flash" not in attention:
         raise StepAside(f"the model's attention is {attention}, and not sdpa, eager or flash attention")
     _require_checkpoints_of_transformers(inspected)
+    return _proven(inspected, device)
 
 
 def _require_checkpoints_of_transformers(inspected: Inspected) -> None:

@@ -73,7 +73,7 @@ class Zero2(Ddp):
         zero = {"stage": self.stage, "stage3_param_persistence_threshold": 0} | buckets | self.options
         automatic = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
         settings = dict.fromkeys([*automatic, "gradient_clipping"], "auto") | {"bf16": {"enabled": "auto"}}
-        file = self.enter_context(tempfile.NamedTemporaryFile("w", suffix=".json"))  # noqa: SIM115
+        file = self.enter_context(tempfile.NamedTemporaryFile("w", suffix=".json"))
         json.dump(settings | {"zero_optimization": zero, "zero_allow_untested_optimizer": True}, file)
         file.flush()
         variables = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": file.name}

@@ -55,7 +55,9 @@ def errors_against(oracle, trainer, rows, **extras):
         (logprobs * upstream).sum().backward()
         return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
-    logprobs, entropy, *_ = trainer._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True, **extras)
+    logprobs, entropy, *_ = trainer._get_per_token_logps_and_entropies(
+        model, ids, mask, width, compute_entropy=True, **extras
+    )
     ours = gradient(logprobs)
     truth = oracle(model, rows, trainer.temperature)
     return {
