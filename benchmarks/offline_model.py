@@ -5,23 +5,32 @@ from benchmarks.workloads import WORDS
 SIZES = {
     # The shape of Qwen2.5-1.5B.
     "1.5B": {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12},
+    # Like SmolLM2-135M, with fewer layers, and a number of heads that two ranks can share.
+    "60M": {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12, "num_attention_heads": 8},
     "tiny": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4},
 }
 
 
+def word_tokenizer(words):
+    """The first of `words` pads, the second ends a completion, and the third stands for any unknown word."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    splitter = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=words[2]))
+    splitter.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=splitter, pad_token=words[0], eos_token=words[1], padding_side="left"
+    )
+
+
 def save(folder, size, device):
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<end>", "<unknown>", *WORDS])}
-    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unknown>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>").save_pretrained(folder)
-
+    word_tokenizer(["<pad>", "<end>", "<unknown>", *WORDS]).save_pretrained(folder)
     config = LlamaConfig(
         **SIZES[size],
-        vocab_size=64 if size == "tiny" else 151_936,
+        vocab_size={"1.5B": 151_936, "60M": 49_152, "tiny": 64}[size],
         num_key_value_heads=2,
         tie_word_embeddings=True,
         pad_token_id=0,

@@ -10,7 +10,7 @@ import dataclasses
 import numpy as np
 
 from benchmarks import measure
-from benchmarks.training_run import AS_IT_IS, FAIR, INVARIANT, OURS, Setting, train
+from benchmarks.training_run import AS_IT_IS, FAIR, INVARIANT, OLD, OLD_STACK, OURS, OURS_ON_OLD, Setting, train
 from benchmarks.workloads import WORKLOADS
 from patcher._replay.rollouts import RolloutsError, read_rollouts
 
@@ -50,38 +50,55 @@ def print_header():
     measure.print_header("workload", "by", "time", "speed", "memory above idle", "tokens run", "TFLOP", "update error")
 
 
-def report(setting, *, time_only, peers):
-    baseline = measured(FAIR, setting, time_only=time_only)
-    print_result(setting.workload, FAIR, baseline, baseline)
-    for who in [OURS, *peers]:
-        print_result(setting.workload, who, measured(who, setting, time_only=time_only or who != OURS), baseline)
+def report(setting, *, time_only, peers, stock=FAIR, ours=OURS):
+    baseline = measured(stock, setting, time_only=time_only)
+    print_result(setting.workload, stock, baseline, baseline)
+    for who in [ours, *peers]:
+        print_result(setting.workload, who, measured(who, setting, time_only=time_only or who != ours), baseline)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated; default: all")
+def add_setting_options(parser):
     parser.add_argument("--rollouts", metavar="FILE", help="recorded groups to use in place of synthetic ones")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--steps", type=int, help="optimizer steps, in place of each workload's own")
-    parser.add_argument("--time-only", action="store_true", help="leave out the runs for memory and FLOPs")
-    parser.add_argument("--as-it-is", action="store_true", help="also time TRL with its CPU head scoring padding")
-    parser.add_argument("--invariant", action="store_true", help="also time PATCHER_BATCH_INVARIANT=1")
-    options = parser.parse_args()
+
+
+def check_setting_options(parser, options, *, needs_old_trl):
+    """Before minutes are spent."""
+    if needs_old_trl and not OLD_STACK.exists():
+        parser.error("TRL 0.24 is not installed: run `make setup`")
     if options.rollouts:
         try:
             read_rollouts(options.rollouts)
         except RolloutsError as error:
             parser.error(str(error))
 
+
+def setting_for(workload, options):
+    return Setting(workload, options.model, options.rollouts, options.device, options.dtype, options.steps)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated; default: all")
+    add_setting_options(parser)
+    parser.add_argument("--time-only", action="store_true", help="leave out the runs for memory and FLOPs")
+    parser.add_argument("--as-it-is", action="store_true", help="also time TRL with its CPU head scoring padding")
+    parser.add_argument("--invariant", action="store_true", help="also time PATCHER_BATCH_INVARIANT=1")
+    parser.add_argument("--old-trl", action="store_true", help="also measure TRL 0.24, stock and patched")
+    options = parser.parse_args()
+    check_setting_options(parser, options, needs_old_trl=options.old_trl)
+
     print(f"{measure.hardware(options.device)}, {options.model}, {options.dtype}\n")
     print_header()
+    peers = [INVARIANT] * options.invariant + [AS_IT_IS] * options.as_it_is
     for workload in options.workload or WORKLOADS:
-        setting = Setting(workload, options.model, options.rollouts, options.device, options.dtype, options.steps)
-        report(
-            setting, time_only=options.time_only, peers=[INVARIANT] * options.invariant + [AS_IT_IS] * options.as_it_is
-        )
+        setting = setting_for(workload, options)
+        report(setting, time_only=options.time_only, peers=peers)
+        if options.old_trl:
+            report(setting, time_only=options.time_only, peers=[], stock=OLD, ours=OURS_ON_OLD)
 
 
 if __name__ == "__main__":

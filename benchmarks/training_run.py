@@ -7,22 +7,40 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import patcher
 from benchmarks import measure
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
 
 OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
 INVARIANT, LIGER = "grpo-patcher, batch invariant", "TRL with Liger Kernel"
+OLD, OURS_ON_OLD = "TRL 0.24", "grpo-patcher on TRL 0.24"
+# Each has the features of the one before it, and one more.
+FEATURE_BY_FEATURE = {
+    "head": "native,packing,skipping,batching",
+    "+ native": "packing,skipping,batching",
+    "+ packing": "sharing,skipping,batching",
+    "+ sharing": "skipping,batching",
+    "+ skipping": "batching",
+}
+_FLAGS = {
+    OURS: {},
+    OURS_ON_OLD: {},
+    INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
+    **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},
+}
+OLD_STACK = Path(__file__).parents[1] / ".stacks" / "trl-0.24"
 
 
 @dataclass(frozen=True)
 class Setting:
-    workload: str
+    workload: str | Workload
+    """One that is given by name is one of WORKLOADS."""
     model: str
     rollouts: str | None
     device: str
@@ -66,7 +84,7 @@ class MatrixFlops(TorchDispatchMode):
 def build_trainer(setting, folder, *, liger=False):
     from peft import LoraConfig, get_peft_model
 
-    workload = WORKLOADS[setting.workload]
+    workload = WORKLOADS[setting.workload] if isinstance(setting.workload, str) else setting.workload
     groups = workload.groups(setting.rollouts)
     model = load_model(setting.model, setting.dtype)
     torch.manual_seed(0)
@@ -90,11 +108,10 @@ def build_trainer(setting, folder, *, liger=False):
 
 
 def train(who, setting, count_flops):
-    patched = who in (OURS, INVARIANT)
-    if patched:
-        os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": str(who == INVARIANT)}
-    else:
-        os.environ |= {"PATCHER_DISABLE": "1", "PATCHER_BATCH_INVARIANT": "0"}
+    patched = who in _FLAGS
+    os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": "0"} | _FLAGS.get(who, {"PATCHER_DISABLE": "1"})
+    if who in (OLD, OURS_ON_OLD):
+        sys.path.insert(0, str(OLD_STACK))
     if who == FAIR and setting.device == "cpu":
         from trl.trainer import utils
 
@@ -115,6 +132,6 @@ def train(who, setting, count_flops):
     update = torch.nn.utils.parameters_to_vector(trained).detach() - before
     if patched:
         for name, feature in patcher.status().features.items():
-            if not feature.active:
+            if not feature.active and who not in FEATURE_BY_FEATURE:
                 print(f"{name} was off: {feature.reason}", file=sys.stderr)
     return Result(seconds, megabytes, sum(tokens), flops.total, update.float().cpu().numpy())

@@ -1,5 +1,6 @@
 """What the training benchmark replays."""
 
+import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -66,6 +67,10 @@ def _nothing_to_save(rollouts):
     return synthetic(4, (4, 4), (383, 383), tied_share=0)
 
 
+def _one_length(prompt, completion, rollouts):
+    return synthetic(2, (prompt, prompt), (completion - 1, completion - 1), tied_share=0)
+
+
 WORKLOADS = {
     "rollouts": Workload(_recorded_or_alike, batch_size=8, accumulation=2, steps=4),
     "few-shot": Workload(_with_worked_examples, batch_size=4, accumulation=2, steps=4),
@@ -73,3 +78,10 @@ WORKLOADS = {
     "nothing-to-save": Workload(_nothing_to_save, batch_size=4, accumulation=2, steps=1),
     "with-generation": Workload(_recorded_or_alike, batch_size=8, accumulation=2, steps=1, generated_tokens=128),
 }
+
+# A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.
+CONTEXTS = {
+    length: Workload(functools.partial(_one_length, length // 4, length - length // 4), 2, accumulation=1, steps=1)
+    for length in (250, 500, 1000, 2500)
+}
+LONG_COMPLETIONS = Workload(functools.partial(_one_length, 100, 3000), batch_size=1, accumulation=1, steps=1)
