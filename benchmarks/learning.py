@@ -5,6 +5,7 @@ The prompt ends in a digit, and the right completion is the next five, wrapping 
 
 import contextlib
 import io
+import itertools
 import os
 import random
 import tempfile
@@ -19,11 +20,11 @@ _LENGTH = 5
 
 
 def _reward(prompts, completions, **ignored):
-    """The share of the right digits that stand in their places."""
+    """The share of the completion's places whose digit follows the one before it."""
 
     def share(prompt, completion):
-        right = [str((int(prompt[-1]) + offset) % 10) for offset in range(1, _LENGTH + 1)]
-        return sum(one == other for one, other in zip(completion.split(), right, strict=False)) / _LENGTH
+        pairs = itertools.pairwise([prompt[-1], *completion.split()])
+        return sum(before in _DIGITS and word == str((int(before) + 1) % 10) for before, word in pairs) / _LENGTH
 
     return list(map(share, prompts, completions))
 
@@ -53,7 +54,7 @@ def rewards_by_step(patched, steps):
             num_generations=16,
             max_completion_length=_LENGTH,
             max_steps=steps,
-            learning_rate=2e-3,
+            learning_rate=1e-3,
             gradient_checkpointing=False,
             use_cpu=True,
             bf16=False,
