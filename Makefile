@@ -5,13 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet
 RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 
-.PHONY: example test lint setup gpu-check
+.PHONY: example test lint setup gpu-check sweep
 
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
 
 test: setup  ## Run every test
 	$(BIN)/python -m pytest
+
+sweep: .venv/.built  ## Check every causal language model in transformers, and write the table in docs/models.md
+	$(BIN)/python -m tests.sweep
 
 lint: .venv/.built
 	$(BIN)/ruff check .
@@ -25,7 +28,7 @@ gpu-check:  ## Build, test and benchmark on this machine's GPU
 	if command -v nvcc; then $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .; fi
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_OPTIONS)
 
-setup: .venv/.built .stacks/deepspeed/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
+setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
 
 .venv/.installed: requirements/dev.txt
 	$(PYTHON) -m venv .venv
@@ -36,7 +39,7 @@ setup: .venv/.built .stacks/deepspeed/.installed .stacks/trl-0.24/.installed .st
 	$(PIP) --editable .
 	touch $@
 
-# An older TRL with its libraries, or DeepSpeed. Tests put the folder on PYTHONPATH, in front of the environment's own.
+# An older TRL with its libraries, DeepSpeed or bitsandbytes. Tests put the folder in front on PYTHONPATH.
 .stacks/%/.installed: requirements/%.txt | .venv/.installed
 	rm -rf $(@D)
 	$(PIP) --no-deps --target $(@D) --requirement $<
