@@ -21,15 +21,18 @@ class Rewrite(NamedTuple):
     code: CodeType | None
     """None if the trainer is to be left as it is."""
     refusal: str
+    note: str = ""
+    """Says so if this is not a tested release."""
 
 
-def rewritten(source: str, trl_version: str) -> Rewrite:
+def rewritten(source: str, trl_version: str, helpers: str | None = None, name: str = "grpo_trainer") -> Rewrite:
+    """`helpers` is the source of `trl.trainer.utils`, and `name` that of the trainer's own file."""
     folder = _folder()
-    key = _key(source, trl_version, folder)
-    entry, listing = folder / f"{key}.bin", folder / f"grpo_trainer_{key}.py"
+    key = _key(source, helpers, trl_version, folder)
+    entry, listing = folder / f"{key}.bin", folder / f"{name}_{key}.py"
     rewrite = _load(entry, key)
     if rewrite is None:
-        rewrite = _rewrite(source, trl_version, listing)
+        rewrite = _rewrite(source, helpers, trl_version, listing)
         payload = marshal.dumps(tuple(rewrite))
         _write(entry, _seal(key, payload) + payload)
     # The interpreter prints an uncaught traceback from the file itself.
@@ -38,14 +41,15 @@ def rewritten(source: str, trl_version: str) -> Rewrite:
     return rewrite
 
 
-def _rewrite(source: str, trl_version: str, listing: Path) -> Rewrite:
+def _rewrite(source: str, helpers: str | None, trl_version: str, listing: Path) -> Rewrite:
     from patcher import transforms
 
     try:
-        result = transforms.apply_all(source, trl_version)
+        identity = transforms.identify(source, trl_version, helpers)
+        result = transforms.rewrite(source, identity)
     except transforms.Mismatch as mismatch:
         return Rewrite(source, None, str(mismatch))
-    return Rewrite(result, compile(result, listing, "exec", dont_inherit=True), "")
+    return Rewrite(result, compile(result, listing, "exec", dont_inherit=True), "", identity.note)
 
 
 def _folder() -> Path:
@@ -55,11 +59,12 @@ def _folder() -> Path:
     return Path(root, "grpo-patcher")
 
 
-def _key(source: str, trl_version: str, folder: Path) -> str:
+def _key(source: str, helpers: str | None, trl_version: str, folder: Path) -> str:
     """No flag is in the key: the rewritten code reads the flags as it runs."""
     interpreter = (importlib.util.MAGIC_NUMBER, sys.flags.optimize)
-    digest = hashlib.sha256(repr((trl_version, interpreter, folder)).encode() + source.encode())
-    for path in [Path(__file__), *sorted(Path(__file__).with_name("transforms").glob("*.py"))]:
+    digest = hashlib.sha256(repr((trl_version, interpreter, folder, source, helpers)).encode())
+    transforms = Path(__file__).with_name("transforms")
+    for path in [Path(__file__), transforms / "tested.json", *sorted(transforms.glob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
 

@@ -1,38 +1,53 @@
-"""The import hook that rewrites TRL's trainer. It never writes into TRL's folder."""
+"""The import hook that rewrites TRL's trainers. It never writes into TRL's folder."""
 
 import importlib.util
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import CodeType, ModuleType
 
 from patcher import _cache, _flags, _status
 
 TRAINER_MODULE = "trl.trainer.grpo_trainer"
+_RLOO_MODULE = "trl.trainer.rloo_trainer"
+_MODULES = (TRAINER_MODULE, _RLOO_MODULE)
+_UNSLOTH = "Unsloth is loaded, and builds a trainer of its own from TRL's source"
 
 
 def install() -> None:
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if any(_is_ours(finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
-    if TRAINER_MODULE not in sys.modules:
-        return
-    if _flags.current().leave_trl_untouched:
-        _status.report_trl(_trl_version(), _status.SWITCHED_OFF)
-    else:
-        _leave_untouched("its trainer was imported first. Move `import patcher` above every import from trl")
+    # One warning is enough: `from trl import *` imports both.
+    for name in [name for name in _MODULES if name in sys.modules][:1]:
+        if _flags.current().leave_trl_untouched:
+            _status.report_trl(_trl_version(), _status.SWITCHED_OFF)
+        elif "unsloth" in sys.modules:
+            _leave_untouched(name, _UNSLOTH)
+        else:
+            _leave_untouched(name, "its trainer was imported first. Move `import patcher` above every import from trl")
+
+
+def _is_ours(finder: object) -> bool:
+    """By name, since a notebook that reloads this module makes a new class."""
+    return type(finder).__module__ == __name__
 
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != TRAINER_MODULE:
+        if name not in _MODULES:
+            # Not "unsloth" itself, which other libraries look up without importing it.
+            if name.startswith("unsloth."):
+                _hand_back_to_unsloth()
             return None
         if _flags.current().leave_trl_untouched:
             _status.report_trl(_trl_version(), _status.SWITCHED_OFF)
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
+        others = (finder for finder in sys.meta_path if not _is_ours(finder))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None:
             _patch(spec)
@@ -57,21 +72,51 @@ class _Loader(SourceFileLoader):
 
 
 def _patch(spec: ModuleSpec) -> None:
+    name = spec.name
+    if "unsloth" in sys.modules:
+        return _leave_untouched(name, _UNSLOTH)
     if type(spec.loader) is not SourceFileLoader:
-        return _leave_untouched(f"its trainer is loaded by {type(spec.loader).__name__}, not from its source")
+        return _leave_untouched(name, f"its trainer is loaded by {type(spec.loader).__name__}, not from its source")
     if stranger := _shadowing_package():
         return _leave_untouched(
+            name,
             f"{stranger} hides grpo-patcher's own `replacements` package. Rename it, or if it is the "
-            "unrelated package from PyPI, run `pip uninstall replacements` and reinstall grpo-patcher"
+            "unrelated package from PyPI, run `pip uninstall replacements` and reinstall grpo-patcher",
         )
-    source = spec.loader.get_source(spec.name) or ""
-    rewrite = _cache.rewritten(source, _trl_version())
+    path = Path(spec.loader.path)
+    rewrite = _cache.rewritten(spec.loader.get_source(name) or "", _trl_version(), _helpers(path), path.stem)
     if rewrite.code is None:
-        return _leave_untouched(rewrite.refusal)
-    spec.loader = _Loader(spec.name, rewrite.source, rewrite.code)
+        return _leave_untouched(name, rewrite.refusal)
+    spec.loader = _Loader(name, rewrite.source, rewrite.code)
     spec.origin = rewrite.code.co_filename
     spec.cached = None
-    _status.report_trl(_trl_version(), "TRL is patched, and has not needed this yet")
+    if _speaks_for_the_status(name):
+        _status.report_trl(_trl_version(), "TRL is patched, and has not needed this yet", rewrite.note)
+    if name == TRAINER_MODULE:
+        _point_to_steps_per_generation(rewrite.source)
+
+
+def _helpers(trainer: Path) -> str:
+    try:
+        return importlib.util.decode_source(trainer.with_name("utils.py").read_bytes())
+    except FileNotFoundError:
+        return ""
+
+
+def _hand_back_to_unsloth() -> None:
+    """Unsloth copies the trainer's source and edits its text, so it has to find TRL's own."""
+    for name in _MODULES:
+        if isinstance(getattr(sys.modules.get(name), "__loader__", None), _Loader):
+            importlib.reload(sys.modules[name])
+
+
+def _point_to_steps_per_generation(rewritten: str) -> None:
+    if _flags.current().generation_steps is not None and "served_ahead" not in rewritten:
+        warnings.warn(
+            f"PATCHER_GENERATION_STEPS is for TRL 0.16, and does nothing on TRL {_trl_version()}, which has a "
+            "generation batch of its own. Set `steps_per_generation` in GRPOConfig instead (from TRL 0.18).",
+            stacklevel=2,
+        )
 
 
 def _shadowing_package() -> str | None:
@@ -84,11 +129,18 @@ def _shadowing_package() -> str | None:
     return found.origin or next(iter(folders))
 
 
-def _leave_untouched(reason: str) -> None:
-    message = f"TRL {_trl_version()} is left untouched: {reason}"
+def _speaks_for_the_status(name: str) -> bool:
+    return name == TRAINER_MODULE or TRAINER_MODULE not in sys.modules
+
+
+def _leave_untouched(name: str, reason: str) -> None:
+    subject = "TRL" if name == TRAINER_MODULE else "the RLOOTrainer of TRL"
+    message = f"{subject} {_trl_version()} is left untouched: {reason}"
+    if not _speaks_for_the_status(name):
+        # The run may well be a GRPO one, which must not fail for a trainer that it does not use.
+        return warnings.warn(f"grpo-patcher: {message}", _status.FallbackWarning, stacklevel=2)
     _status.report_trl(_trl_version(), message)
-    if _flags.current().batch_invariant:
-        raise _status.no_invariance(message)
+    _status.require_no_promise(message)
     _status.fall_back(message)
 
 

@@ -18,9 +18,12 @@ class Status(NamedTuple):
     backend: str | None
     """`cuda`, `cpu` or `torch`. None until the head has run."""
     features: dict[str, Feature]
+    note: str = ""
+    """Says so if TRL is not a tested release."""
 
     def __str__(self) -> str:
         lines = [f"grpo-patcher: TRL {self.trl_version or 'not imported'}, back end {self.backend or 'none'}"]
+        lines += [f"  {self.note}"] if self.note else []
         for name, feature in self.features.items():
             lines.append(f"  {name:<9}{'on' if feature.active else 'off':<4}{feature.reason}".rstrip())
         return "\n".join(lines)
@@ -35,6 +38,7 @@ class FallbackError(RuntimeError):
 
 
 _trl_version: str | None = None
+_note = ""
 _backend: str | None = None
 _features = dict.fromkeys(_flags.FEATURES, Feature(False, "TRL's GRPOTrainer has not been imported"))
 _warned: set[str] = set()
@@ -44,13 +48,13 @@ SWITCHED_OFF = "switched off by PATCHER_DISABLE"
 
 def status() -> Status:
     """What grpo-patcher is doing, as of the last scoring call."""
-    return Status(_trl_version, _backend, dict(_features))
+    return Status(_trl_version, _backend, dict(_features), _note)
 
 
-def report_trl(version: str, reason: str) -> None:
+def report_trl(version: str, reason: str, note: str = "") -> None:
     """The trainer was imported; `reason` stands for every feature until one has run."""
-    global _trl_version
-    _trl_version = version
+    global _trl_version, _note
+    _trl_version, _note = version, note
     report_off(reason, *_flags.FEATURES)
 
 

@@ -1,15 +1,24 @@
-"""The edits to TRL's trainer, one a file. Private: only the import hook uses them."""
+"""The edits to TRL's trainers, one a file. Private: only the import hook and the command line use them."""
 
-from patcher.transforms import compute_loss, logprobs, loss_mask, prepare_inputs, temperature, trainer_class
-from patcher.transforms._registry import Mismatch, apply_all
+# They apply in the order of these imports. The second group wraps code that the first has to read or wrap.
+from patcher.transforms import logprobs, loss_mask, prepare_inputs, temperature, trainer_class
+
+# isort: split
+from patcher.transforms import compute_loss, generation_batch
+from patcher.transforms._identify import Mismatch, identify
+from patcher.transforms._registry import REGISTRY, apply_all, rewrite
 
 __all__ = [
+    "REGISTRY",
     "Mismatch",
     "apply_all",
     "compute_loss",
+    "generation_batch",
+    "identify",
     "logprobs",
     "loss_mask",
     "prepare_inputs",
+    "rewrite",
     "temperature",
     "trainer_class",
 ]

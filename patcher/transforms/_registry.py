@@ -4,23 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import libcst as cst
-from libcst import matchers as m
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
 
-TRAINER = "GRPOTrainer"
+from patcher.transforms._identify import Identity, Mismatch, identify
+
 RUNTIME = "_replacements"
 """What the rewritten module calls `replacements._trl`."""
 
-SUPPORTED = (SpecifierSet("==0.24.0"), SpecifierSet("==1.20.0"))
-
 _Node = TypeVar("_Node")
-_Edit = Callable[[cst.Module], cst.Module]
+_Edit = Callable[[cst.Module, Identity], cst.Module]
 _MethodEdit = Callable[[cst.FunctionDef], cst.FunctionDef]
-
-
-class Mismatch(Exception):
-    """TRL's source is not what a transform expects."""
 
 
 class Transform(NamedTuple):
@@ -42,15 +35,28 @@ def transform(versions: str) -> Callable[[_Edit], _Edit]:
     return register
 
 
-def method_transform(method: str, versions: str) -> Callable[[_MethodEdit], _MethodEdit]:
-    """Registers an edit of one of the trainer's methods."""
+def method_transform(
+    method: str, versions: str, *, trainer: str | None = None, only_if_known: bool = False
+) -> Callable[[_MethodEdit], _MethodEdit]:
+    """Registers an edit of one method, in `trainer` or in every trainer.
+
+    With `only_if_known`, a method that no tested release has must still fit the edit, but is left as it is.
+    """
 
     def register(edit: _MethodEdit) -> _MethodEdit:
-        def edit_module(module: cst.Module) -> cst.Module:
-            members = trainer_class(module).body.body
-            found = [node for node in members if m.matches(node, m.FunctionDef(name=m.Name(method)))]
-            original = cst.ensure_type(exactly_one(found, f"method {method}"), cst.FunctionDef)
-            return replace(module, original, edit(original))
+        def edit_module(module: cst.Module, identity: Identity) -> cst.Module:
+            if trainer not in (None, identity.trainer):
+                return module
+            owner = trainer_class(module, identity)
+            members = owner.body.body
+            found = [node for node in members if isinstance(node, cst.FunctionDef) and node.name.value == method]
+            original = exactly_one(found, f"method {method}")
+            edited = edit(original)
+            if only_if_known and method in identity.unknown:
+                return module
+            block = owner.body.with_changes(body=[edited if node is original else node for node in members])
+            body = [owner.with_changes(body=block) if node is owner else node for node in module.body]
+            return module.with_changes(body=body)
 
         REGISTRY.append(Transform(edit.__name__, SpecifierSet(versions), edit_module))
         return edit
@@ -58,36 +64,31 @@ def method_transform(method: str, versions: str) -> Callable[[_MethodEdit], _Met
     return register
 
 
-def apply_all(source: str, trl_version: str) -> str:
-    """The rewritten source. Raises Mismatch, with the reason, if it is to be left as it is."""
-    release = _release(trl_version)
+def apply_all(source: str, trl_version: str, helpers: str | None = None) -> str:
+    """The rewritten source. Raises Mismatch, with the reason, if it is to be left as it is.
+
+    `helpers` is the source of `trl.trainer.utils`, which is checked too if it is given.
+    """
+    return rewrite(source, identify(source, trl_version, helpers))
+
+
+def rewrite(source: str, identity: Identity) -> str:
     try:
         module = cst.parse_module(source)
     except cst.ParserSyntaxError as error:
         raise Mismatch(f"libcst cannot parse its trainer ({error.message})") from error
     for name, versions, edit in REGISTRY:
-        if release in versions:
+        if identity.like in versions:
             try:
-                module = edit(module)
+                module = edit(module, identity)
             except Mismatch as mismatch:
                 raise Mismatch(f"its trainer does not fit the transform {name}: {mismatch}") from mismatch
     return module.code
 
 
-def _release(trl_version: str) -> Version:
-    try:
-        version = Version(trl_version)
-    except InvalidVersion:
-        raise Mismatch(f"{trl_version!r} is not a version number") from None
-    if not any(version in supported for supported in SUPPORTED):
-        releases = " and ".join(str(supported).lstrip("=") for supported in SUPPORTED)
-        raise Mismatch(f"the supported releases are {releases}")
-    return version
-
-
-def trainer_class(module: cst.Module) -> cst.ClassDef:
-    classes = [node for node in module.body if isinstance(node, cst.ClassDef) and node.name.value == TRAINER]
-    return exactly_one(classes, f"class {TRAINER}")
+def trainer_class(module: cst.Module, identity: Identity) -> cst.ClassDef:
+    classes = [node for node in module.body if isinstance(node, cst.ClassDef) and node.name.value == identity.trainer]
+    return exactly_one(classes, f"class {identity.trainer}")
 
 
 def exactly_one(found: Sequence[_Node], what: str) -> _Node:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import libcst as cst
 from libcst import matchers as m
 
-from patcher.transforms._registry import Mismatch
+from patcher.transforms._identify import Mismatch
 
 LOGPROB_METHOD = "_get_per_token_logps_and_entropies"
+BARE_LOGPROB_METHOD = "_get_per_token_logps"
+"""Its name before 0.20, when it returned one tensor."""
 
 _DOCSTRING = m.SimpleStatementLine([m.Expr(m.SimpleString() | m.ConcatenatedString())])
 

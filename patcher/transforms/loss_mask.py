@@ -1,10 +1,12 @@
-"""`_compute_loss` takes its completion mask from the scorer. The loss itself stays TRL's."""
+"""The loss takes its completion mask from the scorer. The loss itself stays TRL's."""
 
 import libcst as cst
 from libcst import matchers as m
 
-from patcher.transforms._registry import RUNTIME, Mismatch, exactly_one, method_transform
+from patcher.transforms._identify import Mismatch
+from patcher.transforms._registry import RUNTIME, exactly_one, method_transform
 from patcher.transforms._syntax import (
+    BARE_LOGPROB_METHOD,
     LOGPROB_METHOD,
     body_of,
     code_of,
@@ -14,18 +16,20 @@ from patcher.transforms._syntax import (
     with_body,
 )
 
-_SCORING_CALL = m.Call(m.Attribute(m.Name("self"), m.Name(LOGPROB_METHOD)))
+_SCORING_CALL = m.Call(m.Attribute(m.Name("self"), m.Name(LOGPROB_METHOD) | m.Name(BARE_LOGPROB_METHOD)))
 _MASK_KEY = m.SimpleString(m.MatchRegex(r"""['"]completion_mask['"]"""))
 _MASK_LOOKUP = m.Subscript(m.Name("inputs"), [m.SubscriptElement(m.Index(_MASK_KEY))])
 
 
-@method_transform("_compute_loss", versions=">=0.20")
+@method_transform("_compute_loss", versions=">=0.17", only_if_known=True)
+@method_transform("compute_loss", versions="<0.17", only_if_known=True)
 def use_returned_mask(method: cst.FunctionDef) -> cst.FunctionDef:
     parameters_of(method, starting_with=("self", "model", "inputs"))
     body = body_of(method)
-    call = cst.ensure_type(exactly_one(m.findall(method, _SCORING_CALL), "scoring call"), cst.Call)
-    sites = [(at, assign) for at, line in enumerate(body) if (assign := _assignment(line)) and assign.value is call]
-    at, assign = exactly_one(sites, "plain assignment of the scores")
+    # Only the method's own statements: 0.18 scores the reference too, inside a branch.
+    assignments = [(at, assign) for at, line in enumerate(body) if (assign := _assignment(line))]
+    at, assign = exactly_one([each for each in assignments if m.matches(each[1].value, _SCORING_CALL)], "scoring call")
+    call = cst.ensure_type(assign.value, cst.Call)
     mask = exactly_one([name for line in body[:at] for name in _mask_names(line)], "read of the completion mask")
     before, derived = _split_off_derived(body[:at], mask, needed=names_in(call))
 

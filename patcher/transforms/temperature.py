@@ -3,7 +3,8 @@
 import libcst as cst
 from libcst import matchers as m
 
-from patcher.transforms._registry import Mismatch, method_transform
+from patcher.transforms._identify import Mismatch
+from patcher.transforms._registry import method_transform
 from patcher.transforms._syntax import body_of, statements, with_body
 
 FIXED_TEMPERATURE = "self._patcher_temperature"

@@ -10,7 +10,9 @@ from replacements._model import traits
 from replacements._model.inspected import Inspected, check_head, inspect_model
 from replacements._model.own_head import OwnHead
 from replacements._scoring import extras
+from replacements._scoring.router_loss import require_mixtrals_loss
 from replacements._step_aside import StepAside
+from replacements._trainer import release
 from replacements._trainer.stock import LOSS_METHODS, require_stock
 
 ROUTER_LOSS = "compute_aux_loss"
@@ -28,8 +30,8 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
     given = [name for name, value in optional.items() if name not in (ROUTER_LOSS, *extras.KNOWN) and value is not None]
     if given:
         raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
-    if getattr(trainer, "use_liger_loss", False):
-        raise StepAside("Liger's loss is switched on")
+    if rival := release.rival(trainer):
+        raise StepAside(rival)
     engine = trainer.accelerator.distributed_type.value
     if not engine.startswith(_UNSHARDED_ENGINES) or getattr(trainer.accelerator, "parallelism_config", None):
         raise StepAside(f"the model may be sharded ({engine})")
@@ -38,6 +40,8 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
         if other is not None and other is not model:
             check_head(other, device)
     inspected = inspect_model(model, device)
+    if getattr(trainer, "aux_loss_enabled", False) and release.router_loss_is_the_models_own(trainer):
+        require_mixtrals_loss(inspected.model, device)
     if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
         return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
     return inspected

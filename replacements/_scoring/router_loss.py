@@ -6,18 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from replacements._model.inspected import once
+from replacements._model.swap import probe_tokens, probing
 from replacements._scoring.model_pass import PassResult
+from replacements._step_aside import StepAside
 
 
 def router_loss(model: Any, results: Sequence[PassResult]) -> Tensor:
-    """TRL applies Mixtral's function to every mixture of experts, whatever the model's own is."""
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
+    """From 1.15, TRL applies Mixtral's function to every mixture of experts. Before, see `require_mixtrals_loss`."""
     routed = [result for result in results if result.router_logits]
     if not routed:
         return torch.zeros((), device=model.device)
     layers = tuple(torch.cat(parts) for parts in zip(*(result.router_logits for result in routed), strict=True))
     mask = torch.cat([result.attention_mask.flatten() for result in routed]).unsqueeze(0)
+    return _mixtrals_loss(model, layers, mask)
+
+
+def require_mixtrals_loss(model: Any, device: torch.device) -> None:
+    """Raises StepAside unless the model's own `aux_loss` is what we compute, and leaves padding out as we do."""
+
+    def prove() -> None:
+        with probing(model, device, "a probe of its router's loss"):
+            input_ids = torch.tensor(probe_tokens(model, 24), device=device).view(2, 12)
+            mask = torch.ones_like(input_ids)
+            mask[0, 5:] = 0
+            output = model(input_ids=input_ids, attention_mask=mask, use_cache=False, output_router_logits=True)
+            ours = _mixtrals_loss(model, tuple(output.router_logits), mask)
+            if not torch.allclose(output.aux_loss.float(), ours.float(), rtol=2e-6, atol=0):
+                raise StepAside("the model's router has a loss of its own kind")
+
+    once(model, "router loss", prove)
+
+
+def _mixtrals_loss(model: Any, layers: tuple[Tensor, ...], mask: Tensor) -> Tensor:
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
     per_token = model.config.get_text_config().num_experts_per_tok
     loss: Tensor = load_balancing_loss_func(layers, layers[0].size(-1), per_token, mask)
     return loss

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from replacements._step_aside import leave_to_trl
+from replacements._trainer.release import rival
+
 
 class LossOutputs(NamedTuple):
     """What `compute_loss(..., return_outputs=True)` returns beside the loss. Both are [batch, completion]."""
@@ -28,6 +31,8 @@ class LossCall:
         self.outputs: LossOutputs | None = None
 
     def __enter__(self) -> "LossCall":
+        if reason := rival(self.trainer):  # Its loss never reaches our scorer, which would say so.
+            leave_to_trl(reason)
         self._token = _current.set(self)
         return self
 

@@ -5,17 +5,18 @@ from typing import Any
 from torch import Tensor
 
 from replacements._step_aside import StepAside
+from replacements._trainer.release import loss_type, uses_tool_mask
 from replacements._trainer.stock import LOSS_METHODS, require_stock
 
 # In each of these, a row's policy term is a multiple of its advantage.
-_SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
+_SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo", "rloo")
 _MEANS_OVER_THE_MICRO_BATCH = ("bnpo",)
 
 
 def _require_known_loss(trainer: Any) -> None:
     require_stock(trainer, *LOSS_METHODS)
-    if trainer.loss_type not in _SUMS_OVER_ROWS + _MEANS_OVER_THE_MICRO_BATCH:
-        raise StepAside(f"the loss {trainer.loss_type} is not one that we know")
+    if loss_type(trainer) not in _SUMS_OVER_ROWS + _MEANS_OVER_THE_MICRO_BATCH:
+        raise StepAside(f"the loss {loss_type(trainer)} is not one that we know")
 
 
 def _term_on_every_token(trainer: Any) -> str | None:
@@ -27,10 +28,11 @@ def _term_on_every_token(trainer: Any) -> str | None:
 def rows_without_gradient(trainer: Any, inputs: dict[str, Any]) -> list[bool]:
     """Which rows' gradient is exactly zero. Raises StepAside if that cannot be told in advance."""
     _require_known_loss(trainer)
-    if term := "the KL penalty" if trainer.beta != 0 else _term_on_every_token(trainer):
+    has_kl_term = trainer.beta != 0 and loss_type(trainer) != "rloo"  # RLOO's penalty is in its rewards.
+    if term := "the KL penalty" if has_kl_term else _term_on_every_token(trainer):
         raise StepAside(f"{term} trains every row")
     counted: Tensor = inputs["completion_mask"] != 0
-    if hasattr(trainer, "tools") and "tool_mask" in inputs:  # Releases without tools ignore that key.
+    if uses_tool_mask(trainer, inputs):
         counted = counted & (inputs["tool_mask"] != 0)
     # Equal rewards are not enough: they can leave advantages of rounding noise, on which TRL trains.
     flat = (inputs["advantages"] == 0).reshape(len(counted), -1).all(1)
@@ -40,14 +42,14 @@ def rows_without_gradient(trainer: Any, inputs: dict[str, Any]) -> list[bool]:
 def require_free_grouping(trainer: Any, batch_size: int) -> None:
     """Raises StepAside if the update depends on which rows share a micro-batch."""
     _require_known_loss(trainer)
-    if trainer.top_entropy_quantile < 1 and batch_size * trainer.accelerator.num_processes > 1:
+    if getattr(trainer, "top_entropy_quantile", 1) < 1 and batch_size * trainer.accelerator.num_processes > 1:
         raise StepAside("the entropy quantile is taken over each micro-batch")
     if batch_size == 1:
         return
     if term := _term_on_every_token(trainer):
         raise StepAside(f"{term} is a mean over each micro-batch")
-    if trainer.loss_type in _MEANS_OVER_THE_MICRO_BATCH:
-        raise StepAside(f"the loss {trainer.loss_type} is a mean over each micro-batch")
+    if loss_type(trainer) in _MEANS_OVER_THE_MICRO_BATCH:
+        raise StepAside(f"the loss {loss_type(trainer)} is a mean over each micro-batch")
 
 
 def require_plain_accumulation(trainer: Any) -> None:

@@ -74,10 +74,11 @@ def _window_of(trainer: Any) -> Window | None:
 def track(trainer_class: type) -> None:
     """These methods are mostly inherited from transformers, so they are wrapped here and not rewritten."""
     for name, around in (("train", _train), ("get_batch_samples", _begin), ("training_step", _step)):
-        setattr(trainer_class, name, _wrapped(trainer_class, name, around))
+        wrap(trainer_class, name, around)
 
 
-def _wrapped(trainer_class: Any, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> Callable[..., Any]:
+def wrap(trainer_class: Any, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """The method becomes `around(trainer, the call that it would have made)`."""
     own = vars(trainer_class).get(name)
 
     @functools.wraps(getattr(trainer_class, name))
@@ -85,7 +86,7 @@ def _wrapped(trainer_class: Any, name: str, around: Callable[[Any, Callable[[], 
         inner = own.__get__(self) if own else getattr(super(trainer_class, self), name)
         return around(self, lambda: inner(*args, **kwargs))
 
-    return method
+    setattr(trainer_class, name, method)
 
 
 def _train(trainer: Any, call: Callable[[], Any]) -> Any:

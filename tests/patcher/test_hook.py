@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.patcher.toy_trainer import SOURCE
+from tests.patcher.toy_trainer import SOURCE, write_fingerprints
 from tests.support.worker import ROOT, run_python
 
 IMPORT = "import patcher, sys; from trl.trainer.grpo_trainer import GRPOTrainer\n"
@@ -19,8 +19,9 @@ class Toy:
         self.write("trl/trainer/__init__.py", "")
         self.write("trl/trainer/grpo_trainer.py", SOURCE)
         self.write("replacements/__init__.py", "")
-        self.write("replacements/_trl.py", "def register(c):\n    c.registered = True\n    return c")
+        self.write("replacements/_trl.py", "register = lambda **_: lambda c: setattr(c, 'registered', True) or c")
         shutil.copytree(ROOT / "patcher", self.site / "patcher")
+        write_fingerprints(self.site / "patcher/transforms/tested.json")
 
     def write(self, name, text):
         (self.site / name).parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +114,7 @@ def test_harmless_import_orders(toy, code):
     ("prepare", "reason"),
     [
         ("import trl.trainer.grpo_trainer", "Move `import patcher` above"),
-        ("import trl; trl.__version__ = '0.9.6'", "TRL 0.9.6 is left untouched: the supported releases are"),
+        ("import trl; trl.__version__ = '0.9.6'", "TRL 0.9.6 is left untouched: it is older than"),
         ("import os; os.remove(sys.path[0] + '/replacements/_trl.py')", "hides grpo-patcher's own `replacements`"),
     ],
 )

@@ -1,21 +1,19 @@
-"""Each transform's before and after, on a toy trainer and on TRL's own source."""
+"""Each transform's before and after, on a toy trainer."""
 
 import ast
-import importlib.util
 import textwrap
-from pathlib import Path
 
 import pytest
 
-from patcher.transforms import Mismatch, apply_all
+from patcher.transforms import Mismatch, rewrite
+from patcher.transforms._identify import Identity
 from tests.patcher.toy_trainer import SOURCE
-from tests.support.worker import NEW, OLD, ROOT
+from tests.support.worker import NEW, OLD
 
 
-def trl_source(release):
-    old = ROOT / ".stacks" / "trl-0.24" / "trl"
-    folder = old if release == OLD else Path(importlib.util.find_spec("trl").origin).parent
-    return (folder / "trainer" / "grpo_trainer.py").read_text()
+def apply_all(source, release):
+    """Takes the source for that release's, whatever its fingerprints."""
+    return rewrite(source, Identity("GRPOTrainer", release, (), ""))
 
 
 def methods(source):
@@ -40,7 +38,7 @@ def test_the_logprob_method_asks_the_scorer_first(version, temperature, fused):
         )
         if _scores is not None:
             return _scores
-        return _replacements.with_mask((model(input_ids), None), attention_mask, logits_to_keep)
+        return _replacements.with_mask(self, (model(input_ids), None), attention_mask, logits_to_keep)
     """
     assert_body("_get_per_token_logps_and_entropies", expected, version)
 
@@ -87,7 +85,11 @@ def test_compute_loss_no_longer_refuses_outputs():
         ('raise ValueError("no")', "return 0, 1", "refusal of return_outputs"),
         ('inputs["completion_mask"]', "mask_of(inputs)", "read of the completion mask"),
         ("trained = counted * ", "counted *= ", "used before scoring"),
-        ("return total(", "self._get_per_token_logps_and_entropies()\n        return total(", "one scoring call"),
+        (
+            "return total(",
+            "again = self._get_per_token_logps_and_entropies()\n        return total(",
+            "one scoring call",
+        ),
         ("return total(", "return total((", "cannot parse"),
     ],
 )
@@ -95,30 +97,6 @@ def test_a_trainer_of_another_shape_is_refused_with_the_reason(old, new, reason)
     assert old in SOURCE
     with pytest.raises(Mismatch, match=reason):
         apply_all(SOURCE.replace(old, new), NEW)
-
-
-@pytest.mark.parametrize("version", ["0.23.1", "1.17.1", "1.21.0", "1.20.0.dev0", "unknown"])
-def test_other_releases_are_refused(version):
-    with pytest.raises(Mismatch, match=r"supported releases are 0\.24\.0 and 1\.20\.0|not a version"):
-        apply_all(SOURCE, version)
-
-
-def test_trl_keeps_its_signatures_its_other_methods_and_every_line_of_its_loss(release):
-    source = trl_source(release)
-    before, after = methods(source), methods(apply_all(source, release))
-    assert {name: ast.dump(method.args) for name, method in after.items()} == {
-        name: ast.dump(method.args) for name, method in before.items()
-    }
-    changed = {name for name in before if ast.dump(before[name]) != ast.dump(after[name])}
-    assert changed - {"__init__"} == {
-        "_get_per_token_logps_and_entropies",
-        "compute_loss",
-        "_compute_loss",
-        "_prepare_inputs",
-    }
-    lines_before, lines_after = (set(map(ast.unparse, each["_compute_loss"].body)) for each in (before, after))
-    (gone,) = lines_before - lines_after
-    assert "_get_per_token_logps_and_entropies" in gone
 
 
 def test_comments_layout_and_local_names_do_not_matter():

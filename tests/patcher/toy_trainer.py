@@ -1,5 +1,9 @@
 """A trainer with the shape of TRL's and none of its content."""
 
+import json
+
+from patcher.transforms._identify import measure
+
 SOURCE = '''\
 class GRPOTrainer:
     def __init__(self, model=None):
@@ -28,3 +32,9 @@ class GRPOTrainer:
         logps, _ = self._get_per_token_logps_and_entropies(model, ids, attended, 3)
         return total(logps, trained)
 '''
+
+
+def write_fingerprints(path):
+    """Makes the toy the trainer of two tested releases."""
+    prints = measure(SOURCE, "")[1]
+    path.write_text(json.dumps({"GRPOTrainer": {"0.24.0": prints, "1.20.0": prints}}))

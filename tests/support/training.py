@@ -1,6 +1,7 @@
 """A short GRPO run on replayed completions. It runs in a worker, stock or patched."""
 
 import contextlib
+import importlib
 import random
 import sys
 import tempfile
@@ -57,6 +58,8 @@ class Scenario:
     """A function that is given the trainer before it trains."""
     subclass: object = None
     """A function from GRPOTrainer to the class to use."""
+    trainer: str = "trl.GRPO"
+    """A module, and the start of the names of a trainer and its config there."""
 
 
 @dataclass
@@ -148,9 +151,15 @@ def _dataset(scenario):
 
 def build_trainer(scenario, output_dir=None):
     from accelerate.state import AcceleratorState
-    from trl import GRPOConfig, GRPOTrainer
 
-    def reward(completion_ids, tied, **ignored):
+    module, _, prefix = scenario.trainer.rpartition(".")
+    module = importlib.import_module(module)
+    base = getattr(module, f"{prefix}Trainer")
+    config_class = getattr(module, f"{prefix}Config", None) or importlib.import_module("trl").GRPOConfig
+
+    def reward(completions, tied, completion_ids=None, **ignored):
+        if completion_ids is None:  # Before TRL 0.18.
+            completion_ids = processor(completions)["input_ids"]
         if scenario.rewards == "distinct":
             return [random.Random(f"{row} {ids}").random() for row, ids in enumerate(completion_ids)]
         return [1.0 if same else sum(ids) % 3 / 2 for ids, same in zip(completion_ids, tied, strict=True)]
@@ -158,7 +167,7 @@ def build_trainer(scenario, output_dir=None):
     if not torch.distributed.is_initialized():
         AcceleratorState._reset_state(reset_partial_state=True)
     folder = tempfile.TemporaryDirectory()
-    config = GRPOConfig(output_dir or folder.name, **DEFAULTS | {"seed": scenario.seed} | scenario.config)
+    config = config_class(output_dir or folder.name, **DEFAULTS | {"seed": scenario.seed} | scenario.config)
     dtype = getattr(torch, scenario.dtype)
     model = tiny_model(scenario.family, scenario.seed, **scenario.model)
     if scenario.lora is not None:
@@ -170,9 +179,16 @@ def build_trainer(scenario, output_dir=None):
         model = model.to(dtype)
 
     dataset = _dataset(scenario)
-    trainer_class = scenario.subclass(GRPOTrainer) if scenario.subclass else GRPOTrainer
+    trainer_class = scenario.subclass(base) if scenario.subclass else base
     processor = tokenizer(scenario.pad_is_eos)
-    trainer = trainer_class(model, reward, config, dataset, dataset, processing_class=processor)
+    trainer = trainer_class(
+        model=model,
+        reward_funcs=reward,
+        args=config,
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        processing_class=processor,
+    )
     trainer.temporary_folder = folder
     if trainer.ref_model is not None:
         _pull_towards(trainer.ref_model, model)
@@ -193,15 +209,21 @@ def _pull_towards(reference, policy):
         theirs.lerp_(ours.to(theirs.dtype), 0.97)
 
 
+@contextlib.contextmanager
 def _stock_scoring():
-    """Counts calls of the function that TRL's own scoring ends in."""
-    from trl.trainer import grpo_trainer, utils
+    """Counts calls of the functions that TRL's own scoring ends in."""
+    from trl.trainer import utils
 
-    if hasattr(utils, "_ChunkedLogProbFunction"):
-        owner, name = utils._ChunkedLogProbFunction, "apply"
-    else:
-        owner, name = grpo_trainer, "selective_log_softmax"
-    return mock.patch.object(owner, name, wraps=getattr(owner, name))
+    trainers = [sys.modules.get(f"trl.trainer.{name}_trainer") for name in ("grpo", "rloo")]
+    ends = [(owner, f"selective_log_softmax{more}") for owner in trainers for more in ("", "_and_entropy")]
+    ends.append((getattr(utils, "_ChunkedLogProbFunction", None), "apply"))
+    counter = mock.Mock(return_value=None)
+    with contextlib.ExitStack() as stack:
+        for owner, name in ends:
+            if function := getattr(owner, name, None):
+                counted = mock.Mock(wraps=function, side_effect=lambda *_, **__: counter() or mock.DEFAULT)
+                stack.enter_context(mock.patch.object(owner, name, counted))
+        yield counter
 
 
 @contextlib.contextmanager

@@ -1,0 +1,75 @@
+"""Finds the tested release whose code a trainer has. Its version string only breaks ties."""
+
+import ast
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from patcher.transforms._fingerprint import HELPERS, SCORING, fingerprints
+
+TRAINERS = ("GRPOTrainer", "RLOOTrainer")
+TESTED = Path(__file__).with_name("tested.json")
+"""For each trainer and each tested release, the fingerprints. `make fingerprints` writes it."""
+
+
+class Mismatch(Exception):
+    """TRL's source is not what a transform expects."""
+
+
+class Identity(NamedTuple):
+    trainer: str
+    like: str
+    """The tested release that is most like it. Its scoring is the same."""
+    unknown: tuple[str, ...]
+    """The methods that differ from that release's."""
+    note: str
+    """For the status. Empty if it is a tested release, unedited."""
+
+
+def identify(source: str, trl_version: str, helpers: str | None = None) -> Identity:
+    """`helpers` is the source of `trl.trainer.utils`. Raises Mismatch if our scorer cannot stand in for this one."""
+    trainer, prints = measure(source, helpers)
+    tested: dict[str, dict[str, str]] = json.loads(TESTED.read_bytes())[trainer]
+    oldest = min(tested, key=Version)
+    version = _release(trl_version)
+    if version is not None and version < Version(oldest):
+        raise Mismatch(f"it is older than {oldest}, the first whose {trainer} we support. Upgrade TRL")
+
+    def differences(release: str) -> list[str]:
+        names = (prints.keys() | tested[release].keys()) - ({HELPERS} if helpers is None else set())
+        return sorted(name for name in names if prints.get(name) != tested[release].get(name))
+
+    candidates = [release for release in tested if not {SCORING, HELPERS} & set(differences(release))]
+    if not candidates:
+        same_method = any(each[SCORING] == prints[SCORING] for each in tested.values())
+        what = "uses code in trl.trainer.utils that" if same_method else "has code that"
+        raise Mismatch(f"its scoring {what} no tested release has. A newer grpo-patcher may know it")
+    like = max(candidates, key=lambda each: (-len(differences(each)), Version(each) == version, Version(each)))
+    unknown = tuple(differences(like))
+    if unknown:
+        note = f"its {trainer} is patched as that of {like}, less what rests on its changed {' and '.join(unknown)}"
+    else:
+        note = "" if like == trl_version else f"its {trainer} is patched, since it has the structure of that of {like}"
+    return Identity(trainer, like, unknown, note and f"TRL {trl_version}, as installed, is untested: {note}")
+
+
+def measure(source: str, helpers: str | None) -> tuple[str, dict[str, str]]:
+    """The name of the trainer that `source` defines, and its fingerprints."""
+    try:
+        module, helper_module = ast.parse(source), None if helpers is None else ast.parse(helpers)
+    except SyntaxError as error:
+        raise Mismatch(f"Python cannot parse its trainer ({error.msg})") from error
+    found = [node.name for node in module.body if isinstance(node, ast.ClassDef) and node.name in TRAINERS]
+    if len(found) != 1:
+        raise Mismatch(f"expected one class {' or '.join(TRAINERS)}, found {len(found)}")
+    return found[0], fingerprints(module, found[0], helper_module)
+
+
+def _release(trl_version: str) -> Version | None:
+    """A development or local version counts as its release. A checkout that is not installed has no version."""
+    try:
+        return Version(Version(trl_version).base_version)
+    except InvalidVersion:
+        return None
