@@ -5,13 +5,19 @@ PIP := $(BIN)/python -m pip install --quiet
 RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 
-.PHONY: example test lint setup gpu-check sweep
+.PHONY: example test lint setup gpu-check sweep matrix fingerprints
 
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
 
 test: setup  ## Run every test
 	$(BIN)/python -m pytest
+
+matrix: setup .stacks/triton/.installed $(EARLIER_PATCHES)  ## Train every TRL release stock and patched, and write the table
+	$(BIN)/python -m tests.matrix $(ONLY)
+
+fingerprints: .venv/.built $(RELEASES) $(EARLIER_PATCHES)  ## Note the structure of every listed TRL release
+	$(BIN)/python -m tests.matrix.fingerprints
 
 sweep: .venv/.built  ## Check every causal language model in transformers, and write the table in docs/models.md
 	$(BIN)/python -m tests.sweep
