@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import training
+from tests.support.forks import Forks
 from tests.support.worker import RELEASES, Worker
 
 settings.register_profile(
@@ -36,6 +37,13 @@ def workers():
     yield worker
     for each in started:
         each.close()
+
+
+@pytest.fixture(scope="session")
+def forks():
+    started = Forks()
+    yield started
+    started.close()
 
 
 @pytest.fixture(params=RELEASES)
