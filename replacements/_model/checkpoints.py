@@ -1,8 +1,8 @@
-"""Changes how transformers checkpoints a model's layers, for the length of some forward calls."""
+"""Changes how a model's layers are checkpointed, for the length of some forward calls."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch.utils.checkpoint
@@ -11,15 +11,17 @@ from torch import nn
 from replacements._model.swap import swapped
 
 _FUNCTION = "_gradient_checkpointing_func"
+_WRAPPERS_FUNCTION = "checkpoint_fn"  # Of torch's wrapper module, which FSDP's `activation_checkpointing` adds.
 _Checkpoint = Callable[..., Any]
 
 
 def are_transformers_own(modules: Sequence[nn.Module]) -> bool:
-    """Only those can be changed. `checkpoint_fn` marks torch's wrapper module."""
+    """Or torch's own, in its wrapper module. Only those can be changed."""
     functions = [vars(module)[_FUNCTION] for module in modules if _FUNCTION in vars(module)]
     # transformers leaves a partial when it switches checkpointing on, and torch's bare function when off.
     usual = all(isinstance(each, functools.partial) or each is torch.utils.checkpoint.checkpoint for each in functions)
-    return usual and not any("checkpoint_fn" in vars(module) for module in modules)
+    wrappers = [vars(module)[_WRAPPERS_FUNCTION] for module in modules if _WRAPPERS_FUNCTION in vars(module)]
+    return usual and all(getattr(each, "func", None) is torch.utils.checkpoint.checkpoint for each in wrappers)
 
 
 def non_reentrant(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
@@ -42,7 +44,10 @@ def recomputing_within(
     return _changed(modules, lambda checkpoint: functools.partial(scoped, checkpoint))
 
 
-def _changed(
-    modules: Sequence[nn.Module], change: Callable[[_Checkpoint], _Checkpoint]
-) -> AbstractContextManager[None]:
-    return swapped(_FUNCTION, ((m, change(vars(m)[_FUNCTION])) for m in modules if _FUNCTION in vars(m)))
+@contextmanager
+def _changed(modules: Sequence[nn.Module], change: Callable[[_Checkpoint], _Checkpoint]) -> Iterator[None]:
+    def under(name: str) -> AbstractContextManager[None]:
+        return swapped(name, ((module, change(vars(module)[name])) for module in modules if name in vars(module)))
+
+    with under(_FUNCTION), under(_WRAPPERS_FUNCTION):
+        yield

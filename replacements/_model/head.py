@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from replacements._backends.base import FLOAT_DTYPES
+from replacements._engines import sharding
 from replacements._model.swap import swapped
 from replacements._step_aside import OwnLogits, StepAside
 
@@ -20,16 +21,16 @@ def plain_head(model: Any) -> nn.Linear:
     Values cannot show that: a fresh adapter on the head changes no logit, yet has to train.
     """
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if type(head) is not nn.Linear:
+    if not isinstance(head, nn.Linear) or sharding.own_type(head) is not nn.Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise OwnLogits(f"the model's head is a {kind}, not a plain linear layer")
-    if any(getattr(head, hooks) for hooks in _HOOKS):
+    if any(sharding.has_foreign_hooks(getattr(head, hooks)) for hooks in _HOOKS):
         raise OwnLogits("the model's head has hooks")
     forward = getattr(head, _forward_name(head))
     if getattr(forward, "__func__", None) is not nn.Linear.forward and not runs_in_float32(head):
         raise OwnLogits("the forward method of the model's head was replaced")
-    if type(head.weight.data) is not Tensor:
-        raise StepAside(f"the head's weight is a {type(head.weight.data).__name__}, not a plain tensor")
+    if (values := type(sharding.local_values(model, head.weight))) is not Tensor:
+        raise StepAside(f"the head's weight is a {values.__name__}, not a plain tensor")
     if head.weight.dtype not in FLOAT_DTYPES:
         raise StepAside(f"the head's weight is {head.weight.dtype}")
     return head
@@ -52,7 +53,8 @@ def _forward_name(head: nn.Linear) -> str:
 def head_replaced(model: nn.Module, head: nn.Linear, run: Callable[[Tensor], tuple[Tensor, ...]]) -> Iterator[None]:
     """In here `model(...)` returns `(run(the head's input), router logits or None)`.
 
-    The results leave as the model's own output, since that is where DDP looks for the graph.
+    The results leave as the model's own output, since that is where an engine looks for the graph. They pass through
+    its hooks on the head too, which gather a sharded weight for `run`, and again for the backward pass.
     """
     results: list[tuple[Tensor, ...]] = []
 
@@ -67,6 +69,7 @@ def head_replaced(model: nn.Module, head: nn.Linear, run: Callable[[Tensor], tup
     with (
         swapped(_forward_name(head), [(head, run)]),
         head.register_forward_hook(keep_results),
-        model.register_forward_hook(return_results),
+        model.register_forward_hook(return_results, prepend=True),
+        sharding.outputs_uncast(model, head),
     ):
         yield

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from replacements._backends.base import Activation
+from replacements._engines import sharding
+from replacements._engines.engine import engine_of
 from replacements._head.function import score_tokens
-from replacements._model.head import runs_in_float32
+from replacements._model.head import head_replaced, runs_in_float32
 from replacements._model.swap import probe_tokens, probing
 from replacements._step_aside import OwnLogits
 
@@ -49,9 +51,13 @@ def measure_logit_rule(model: nn.Module, head: nn.Linear, device: torch.device) 
         torch.set_grad_enabled(True)  # From here on, only a parameter can give the logits a gradient.
         return products
 
-    with probing(model, device, "the probe of its head"), head.register_forward_hook(plant):
-        tokens = torch.tensor([probe_tokens(model, length)], device=device)
-        output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+    def call_model() -> Any:
+        with probing(model, device, "the probe of its head"), sharding.outputs_uncast(model, head):
+            tokens = torch.tensor([probe_tokens(model, length)], device=device)
+            return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+
+    with head.register_forward_hook(plant):
+        output = call_model()
     logits: Any = getattr(output, "logits", None)
     if len(calls) != 1 or not isinstance(logits, Tensor) or logits.shape != calls[0].products.shape:
         raise OwnLogits("the model's logits are not the output of one call of its head")
@@ -63,8 +69,18 @@ def measure_logit_rule(model: nn.Module, head: nn.Linear, device: torch.device) 
     rule = _fit(tiny=logits[_REAL, 0].item(), huge=logits[_REAL + 1, 0].item())
     if not torch.allclose(logits, rule.apply(products[0, -length:]), rtol=1e-5, atol=1e-7, equal_nan=True):
         raise OwnLogits("the model changes its logits by more than a scale and a soft cap")
-    if not head.weight.is_meta:  # An offloaded weight exists only during the layer's own call.
-        _compare(head, rule, hidden[0, -length:-_PLANTED], logits[:_REAL], dtype)
+
+    def agreement(_: Tensor) -> tuple[Tensor]:
+        return (_agrees(head, rule, hidden[0, -length:-_PLANTED], logits[:_REAL], dtype),)
+
+    # A sharded or offloaded weight exists only during the layer's own call.
+    if engine_of(model).joint_forward or head.weight.is_meta:
+        with head_replaced(model, head, agreement):
+            (agrees,), _ = call_model()
+    else:
+        (agrees,) = agreement(hidden)
+    if not agrees.all():
+        raise OwnLogits("our head does not reproduce the model's own logits")
     return rule
 
 
@@ -81,7 +97,7 @@ def _fit(tiny: float, huge: float) -> LogitRule:
 
 
 @torch.no_grad()
-def _compare(head: nn.Linear, rule: LogitRule, hidden: Tensor, logits: Tensor, dtype: torch.dtype) -> None:
+def _agrees(head: nn.Linear, rule: LogitRule, hidden: Tensor, logits: Tensor, dtype: torch.dtype) -> Tensor:
     """Our head, on this device's back end, against the model's true logits."""
     targets = torch.stack([logits[0].argmax(), logits[1].argmin(), *logits[2:].median(1).indices])
     hidden = hidden.to(head.weight.device, torch.float32 if runs_in_float32(head) else hidden.dtype)
@@ -90,5 +106,4 @@ def _compare(head: nn.Linear, rule: LogitRule, hidden: Tensor, logits: Tensor, d
     theirs = logits.log_softmax(1).gather(1, targets.unsqueeze(1)).squeeze(1)
     # The model rounds its logits to `dtype`; float32 products may have run as TF32.
     tolerance = 4 * max(torch.finfo(dtype).eps, 2.0**-10) * max(logits.abs().max().item(), 1.0)
-    if not torch.allclose(ours.to(theirs.device), theirs, rtol=0, atol=tolerance, equal_nan=True):
-        raise OwnLogits("our head does not reproduce the model's own logits")
+    return torch.isclose(ours.to(theirs.device), theirs, rtol=0, atol=tolerance, equal_nan=True)

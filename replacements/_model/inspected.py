@@ -8,8 +8,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from replacements._engines import sharding
+from replacements._engines.agreement import agreed
+from replacements._engines.engine import Engine, engine_of, unwrapped
 from replacements._model.head import head_replaced, plain_head
 from replacements._model.head_probe import LogitRule, measure_logit_rule
 from replacements._model.own_head import OwnHead, body_tapped, find_own_head
@@ -33,6 +35,10 @@ class Inspected(NamedTuple):
     head: FusedHead | OwnHead | str
     """Or why the model's full logits have to be scored."""
     modules: list[nn.Module]
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.wrapped)
 
     def chunked_head(self) -> FusedHead | OwnHead:
         if isinstance(self.head, str):
@@ -63,19 +69,22 @@ def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
 
 
 def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, FusedHead | OwnHead | str]:
-    model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
+    model = unwrapped(wrapped)
     if isinstance(model, nn.DataParallel):
         raise StepAside("the model is in a DataParallel wrapper. Launch one process for each GPU instead")
     if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
         raise StepAside("the model is compiled with torch.compile")
-    if model._forward_hooks or without_adapters(model)._forward_hooks:
+    if any(sharding.has_foreign_hooks(each._forward_hooks) for each in (model, without_adapters(model))):
         raise StepAside("the model has forward hooks, which may read its logits")
     if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
         raise StepAside("activated LoRA looks for its tokens in the very rows that TRL passes")
     try:
         linear = plain_head(model)
+        sharding.require_head_in_reach(model, linear)
         rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
     except OwnLogits as reason:
+        if engine_of(wrapped).joint_backward:  # Each chunk would be a call of the head, and ranks differ in chunks.
+            return model, str(reason)
         return model, _own_head(model, device, str(reason))
     return model, FusedHead(linear, rule)
 
@@ -90,7 +99,7 @@ def once(model: nn.Module, key: Hashable, probe: Callable[[], _Finding]) -> _Fin
     findings = _findings.setdefault(model, {})
     if key not in findings:
         try:
-            findings[key] = probe()
+            findings[key] = agreed(engine_of(model), probe)
         except StepAside as reason:
             findings[key] = type(reason)(str(reason))  # Without its traceback, which holds the model.
     if isinstance(findings[key], StepAside):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from replacements._engines.sharding import whole_shape
 from replacements._step_aside import StepAside
 
 _ABSENT = object()
@@ -83,6 +84,6 @@ def own_buffers(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
 
 def probe_tokens(model: Any, count: int) -> list[int]:
     """Ordinary, varied token ids: special ones sit at the ends of a vocabulary."""
-    inputs = model.get_input_embeddings().weight.size(0)
+    inputs = whole_shape(model.get_input_embeddings().weight)[0]
     vocabulary = min(inputs, getattr(model.get_output_embeddings(), "out_features", inputs))
     return [vocabulary // 4 + (7919 * index) % max(vocabulary // 2, 1) for index in range(count)]

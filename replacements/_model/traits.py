@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import nn
 
-_LIBRARIES = {"accelerate", "peft", "torch", "transformers", "trl"}
+from replacements._engines.sharding import gathers_separate_experts
+
+_LIBRARIES = {"accelerate", "deepspeed", "peft", "torch", "transformers", "trl"}
 
 
 def depends_on_width(modules: Sequence[nn.Module], width: int) -> str | None:
@@ -77,4 +79,4 @@ def depends_on_padding(modules: Sequence[nn.Module], width: int) -> str | None:
         return "NEFTune scales its noise by the padded length"
     if any(module.training and vars(module).get("layerdrop") for module in modules):
         return "LayerDrop draws its layers anew for each model call"
-    return depends_on_width(modules, width) or trains_separate_experts(modules)
+    return depends_on_width(modules, width) or trains_separate_experts(modules) or gathers_separate_experts(modules)

@@ -140,7 +140,7 @@ class _Probe:
         if kind != "cpu" and _float32_is_reduced():
             dtypes.add(torch.float16)  # TF32 has as many digits.
         self._precision = max(dtypes & _TOLERANCE.keys() | {torch.float32}, key=_TOLERANCE.__getitem__)
-        return (states,)
+        return (states.clone(),)  # FSDP2 warns of a view.
 
 
 def _float32_is_reduced() -> bool:

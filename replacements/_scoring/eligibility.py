@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from patcher import _flags, _status
+from replacements._engines.agreement import agreed
+from replacements._engines.engine import engine_of, require_known_engine
 from replacements._model import traits
 from replacements._model.inspected import Inspected, check_head, inspect_model
 from replacements._model.own_head import OwnHead
@@ -16,7 +18,6 @@ from replacements._trainer import release
 from replacements._trainer.stock import LOSS_METHODS, require_stock
 
 ROUTER_LOSS = "compute_aux_loss"
-_UNSHARDED_ENGINES = ("NO", "MULTI_")
 
 
 def require_enabled(feature: str) -> None:
@@ -27,14 +28,10 @@ def require_enabled(feature: str) -> None:
 def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: dict[str, Any]) -> Inspected:
     """Raises StepAside if TRL's own scoring has to run. `optional` holds the logprob method's other arguments."""
     require_enabled("head")
-    given = [name for name, value in optional.items() if name not in (ROUTER_LOSS, *extras.KNOWN) and value is not None]
-    if given:
-        raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
+    require_known_engine(trainer)
+    agreed(engine_of(model), lambda: _require_known_inputs(optional))
     if rival := release.rival(trainer):
         raise StepAside(rival)
-    engine = trainer.accelerator.distributed_type.value
-    if not engine.startswith(_UNSHARDED_ENGINES) or getattr(trainer.accelerator, "parallelism_config", None):
-        raise StepAside(f"the model may be sharded ({engine})")
     # All passes are ours, or none: where TRL's scores are wrong, a ratio of ours to theirs would not be 1.
     for other in (trainer.model_wrapped, trainer.ref_model):
         if other is not None and other is not model:
@@ -45,6 +42,12 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
     if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
         return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
     return inspected
+
+
+def _require_known_inputs(optional: dict[str, Any]) -> None:
+    given = [name for name, value in optional.items() if name not in (ROUTER_LOSS, *extras.KNOWN) and value is not None]
+    if given:
+        raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
 
 
 def read_by_its_own_loss(trainer: Any, inspected: Inspected) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from patcher import _flags, _status
+from replacements._engines.agreement import on_every_rank
 from replacements._scoring.eligibility import ROUTER_LOSS, inspect_for
 from replacements._scoring.extras import read_extras
 from replacements._scoring.invariant import InvariantScorer, prove_invariance
@@ -42,7 +43,7 @@ def score(
     with trainer.accelerator.autocast() if autocast else nullcontext():
         try:
             inspected = inspect_for(trainer, model, input_ids.device, optional)
-            if len(input_ids) == 0 or not 0 < logits_to_keep < input_ids.size(1):
+            if not on_every_rank(inspected.engine, len(input_ids) > 0 and 0 < logits_to_keep < input_ids.size(1)):
                 raise StepAside("the batch has no prompts or no completions")
             batch = Batch(input_ids, attention_mask, logits_to_keep, read_extras(inspected, input_ids, optional))
             model_pass = ModelPass(inspected, temperature, entropy_will_train, with_router_loss)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from replacements._engines.agreement import agreed, on_every_rank
 from replacements._model.inspected import Inspected, once
 from replacements._model.swap import probe_tokens, probing
 from replacements._step_aside import StepAside
@@ -49,15 +50,20 @@ NO_EXTRAS = Extras({}, {})
 
 def read_extras(inspected: Inspected, input_ids: Tensor, optional: dict[str, Any]) -> Extras:
     """Raises StepAside for a layout that we do not know. `optional` holds the logprob method's other arguments."""
+    token_types, images = agreed(inspected.engine, lambda: _checked(input_ids, optional))
+    only_text = not images and not any(types.any() for types in token_types.values())
+    worth_a_probe = on_every_rank(inspected.engine, bool(token_types) and only_text)
+    if worth_a_probe and _ignores_zeros(inspected, tuple(token_types), input_ids.device):
+        return NO_EXTRAS
+    return Extras(token_types, images)
+
+
+def _checked(input_ids: Tensor, optional: dict[str, Any]) -> Extras:
     token_types = {name: optional[name] for name in TOKEN_TYPES if optional.get(name) is not None}
     for name, types in token_types.items():
         if not isinstance(types, Tensor) or types.shape != input_ids.shape:
             raise StepAside(f"the batch's {name} is not shaped like its token ids")
-    images = _images_by_row(optional, len(input_ids))
-    only_text = not images and not any(types.any() for types in token_types.values())
-    if token_types and only_text and _ignores_zeros(inspected, tuple(token_types), input_ids.device):
-        return NO_EXTRAS
-    return Extras(token_types, images)
+    return Extras(token_types, _images_by_row(optional, len(input_ids)))
 
 
 def _images_by_row(optional: dict[str, Any], rows: int) -> dict[str, _Ragged]:

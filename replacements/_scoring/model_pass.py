@@ -58,7 +58,8 @@ class ModelPass(NamedTuple):
         """Only a call whose gradients are to be reduced goes through DDP: every process makes as many of those."""
         wrapped, model, head, modules = self.inspected
         options = {"use_cache": False} | ({"output_router_logits": True} if self.with_router_loss else {})
-        call = partial(wrapped if reduce_gradients and torch.is_grad_enabled() else model, **feed.inputs, **options)
+        through_engine = (reduce_gradients and torch.is_grad_enabled()) or self.inspected.engine.joint_backward
+        call = partial(wrapped if through_engine else model, **feed.inputs, **options)
         with feed.scope, without_rotary_offsets(modules):
             if isinstance(head, FusedHead):
                 scores, router_logits = self._fused(call, feed, head)

@@ -2,6 +2,7 @@
 
 import torch
 
+from replacements._engines.agreement import agreed
 from replacements._model import traits
 from replacements._model.inspected import Inspected, once
 from replacements._packing.attention import chosen_attention
@@ -10,9 +11,12 @@ from replacements._step_aside import StepAside
 
 
 def why_padding_stays(inspected: Inspected, width: int, device: torch.device) -> str | None:
-    if reason := traits.depends_on_padding(inspected.modules, width):
-        return reason
+    def check_traits() -> None:
+        if reason := traits.depends_on_padding(inspected.modules, width):
+            raise StepAside(reason)
+
     try:
+        agreed(inspected.engine, check_traits)
         once(inspected.model, ("padding", chosen_attention(inspected.model)), lambda: prove_padding(inspected, device))
     except StepAside as failure:
         return str(failure)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from patcher import _flags, _status
+from replacements._engines.agreement import agreed
 from replacements._model import checkpoints, traits
 from replacements._model.inspected import Inspected, once, takes
 from replacements._model.own_head import OwnHead
@@ -66,11 +67,18 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
         if no_packing or note:
             raise StepAside(no_packing or "the model has dropout. Set it to 0")
 
-    def pack() -> list[Row]:
+    def unpadded() -> list[Row]:
         if no_packing:
             raise StepAside(no_packing)
-        require_packing(inspected, device)
         return batch.unpadded()
+
+    def pack() -> list[Row]:
+        rows = agreed(inspected.engine, unpadded)  # First, so that every rank runs the probe, or none does.
+        require_packing(inspected, device)
+        return rows
+
+    def skip() -> list[bool]:
+        return agreed(inspected.engine, lambda: _idle_rows(trainer, batch, keep_padding))
 
     def share() -> int:
         if rows is None:
@@ -85,7 +93,7 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
     record_elements = _decide("sharing", share, note)
     idle, window = None, None
     if torch.is_grad_enabled():
-        idle = _decide("skipping", lambda: _idle_rows(trainer, batch, keep_padding))
+        idle = _decide("skipping", skip)
         try:
             window = _open_window(trainer, inspected)
         except StepAside as reason:
@@ -162,6 +170,8 @@ def _idle_rows(trainer: Any, batch: Batch, keep_padding: str | None) -> list[boo
 
 
 def _open_window(trainer: Any, inspected: Inspected) -> Window:
+    if inspected.engine.joint_backward:
+        raise StepAside(f"under {inspected.engine.name}, a prompt's own backward pass would wait for the other ranks")
     _inputs_of_trls_loss(trainer)
     require_stock(trainer, *STEP_METHODS)
     loss_terms.require_plain_accumulation(trainer)

@@ -1,6 +1,7 @@
 """Carries out a plan: which rows run together, with or without a gradient, against which records."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from replacements._model.swap import own_buffers
 from replacements._packing.record import Record
 from replacements._packing.rows import Row, Tokens
 from replacements._packing.shelf import Shelf, Upcoming
+from replacements._scoring.lockstep import Lockstep
 from replacements._scoring.memory import free_memory, keep_freed_host_memory
 from replacements._scoring.model_pass import ModelPass, PassResult, feed_without_scores
 from replacements._scoring.packed import packed_feed, recording_feed
@@ -42,7 +44,12 @@ class Scorer:
         """Never more rows in one model call than `batch_size`."""
         count = len(self._batch.input_ids)
         chunks = [list(range(start, min(start + batch_size, count))) for start in range(0, count, batch_size)]
-        results = list(map(self._train, chunks) if torch.is_grad_enabled() else self._evaluate(chunks))
+        if self._pass.inspected.engine.joint_forward:
+            # No shelf: recording a prompt is a model call that other ranks would not make.
+            score = partial(self._score, shelf=None, upcoming=[])
+            results = list(map(Lockstep(self._batch, self._plan.idle, score, self._zero_gradient).run, chunks))
+        else:
+            results = list(map(self._train, chunks) if torch.is_grad_enabled() else self._evaluate(chunks))
         flat = [result for of_chunk in results for result in of_chunk]
         balance = None
         if self._pass.with_router_loss:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from replacements._engines.sharding import has_foreign_hooks
 from replacements._step_aside import StepAside
 from replacements._trainer.release import loss_type, uses_tool_mask
 from replacements._trainer.stock import LOSS_METHODS, require_stock
@@ -54,7 +55,8 @@ def require_free_grouping(trainer: Any, batch_size: int) -> None:
 
 def require_plain_accumulation(trainer: Any) -> None:
     """Raises StepAside if anything could see a gradient before the optimizer step has all of it."""
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in trainer.model.parameters()):
+    hooks = (each for p in trainer.model.parameters() for each in (p._backward_hooks, p._post_accumulate_grad_hooks))
+    if any(map(has_foreign_hooks, hooks)):
         raise StepAside("the parameters have hooks that see each backward pass")
     for callback in trainer.callback_handler.callbacks:
         if getattr(callback.on_substep_end, "__qualname__", None) != "TrainerCallback.on_substep_end":

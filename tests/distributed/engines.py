@@ -134,6 +134,7 @@ def build_trainer(scenario, engine):
     with (
         mock.patch.object(training, "_pull_towards", pull_towards),
         mock.patch.object(training, "tiny_model", unsharded_model),
+        mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
         # Each rank saves the reference model to a folder of its own.
         mock.patch.object(PreTrainedModel, "should_save_on_this_rank", return_value=True, create=True),
     ):

@@ -9,6 +9,7 @@ trainer, so each rank can be stock or patched.
 
 import atexit
 import functools
+import gc
 import importlib
 import multiprocessing.connection
 import os
@@ -86,6 +87,7 @@ def _fork_until_done(engine, jobs, patched, ranks):
     for name in _LIBRARIES:
         importlib.import_module(name)
     assert "trl.trainer.grpo_trainer" not in sys.modules, "a job's module must import TRL inside its functions"
+    gc.freeze()  # Or each rank's collections would walk, and so copy, all that was imported.
     replies = {}
     while waiting := {name: job for name, job in jobs.items() if name not in replies}:
         with tempfile.TemporaryDirectory() as folder:
@@ -132,9 +134,12 @@ def _rank(engine, jobs, patched, rank, count, folder, sender):
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     os.environ |= {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": "127.0.0.1"}
     try:
-        if patched:
-            importlib.import_module("patcher")
-        importlib.import_module("trl.trainer.grpo_trainer")
+        # A job's module may have imported `patcher` already.
+        with mock.patch.dict(os.environ, {} if patched else {"PATCHER_DISABLE": "1"}):
+            if patched:
+                importlib.import_module("patcher")
+            trainer = importlib.import_module("trl.trainer.grpo_trainer").GRPOTrainer
+        assert hasattr(trainer, "_patcher_stock_methods") == patched
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
         for job in jobs.values():
             with mock.patch.dict(os.environ, job.flags), engines.ENGINES[engine](job.options) as running:

@@ -1,0 +1,61 @@
+"""Decisions that all ranks take together, since each rank's calls would otherwise wait for ones that never come."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from replacements._engines.engine import Engine
+from replacements._step_aside import StepAside
+
+_Choice = TypeVar("_Choice")
+
+
+def agreed(engine: Engine, choose: Callable[[], _Choice]) -> _Choice:
+    """This rank's choice. If any rank steps aside, all do.
+
+    `choose` may make collective calls only if every rank's `choose` reaches them.
+    """
+    if not _in_company(engine):
+        return choose()
+    try:
+        choice = choose()
+    except StepAside as reason:
+        _raise_if_only_some(reason)
+        raise
+    _raise_if_only_some(None)
+    return choice
+
+
+def on_every_rank(engine: Engine, holds: bool) -> bool:
+    return not largest([not holds])[0] if _in_company(engine) else holds
+
+
+def largest(values: list[int]) -> list[int]:
+    """Of each value, over all ranks."""
+    tensor = torch.tensor(values, dtype=torch.long, device=_device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def _in_company(engine: Engine) -> bool:
+    """Otherwise a rank may be scoring alone, in a callback say, and its choice concerns no other."""
+    return engine.joint_forward or (engine.joint_backward and torch.is_grad_enabled())
+
+
+def _raise_if_only_some(reason: StepAside | None) -> None:
+    refuser, some_accept = largest([dist.get_rank() if reason else -1, reason is None])
+    if refuser >= 0 and some_accept:
+        shared: list[Any] = [type(reason), str(reason)]
+        dist.broadcast_object_list(shared, refuser, device=_device())
+        kind, text = shared
+        raise kind(f"{text} (on rank {refuser})")
+
+
+def _device() -> torch.device:
+    """NCCL takes only tensors on this rank's own GPU."""
+    from accelerate import PartialState
+
+    device: torch.device = PartialState().device
+    return device
