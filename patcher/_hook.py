@@ -19,9 +19,12 @@ _UNSLOTH = "Unsloth is loaded, and builds a trainer of its own from TRL's source
 
 
 def install() -> None:
-    if any(_is_ours(finder) for finder in sys.meta_path):
+    # A notebook may import us afresh, and an earlier finder would report to a status that nobody reads.
+    others = [finder for finder in sys.meta_path if not _is_ours(finder)]
+    installed = len(others) < len(sys.meta_path)
+    sys.meta_path[:] = [_Finder(), *others]
+    if installed:
         return
-    sys.meta_path.insert(0, _Finder())
     # One warning is enough: `from trl import *` imports both.
     for name in [name for name in _MODULES if name in sys.modules][:1]:
         if _flags.current().leave_trl_untouched:
@@ -32,9 +35,9 @@ def install() -> None:
             _leave_untouched(name, "its trainer was imported first. Move `import patcher` above every import from trl")
 
 
-def _is_ours(finder: object) -> bool:
+def _is_ours(finder_or_loader: object) -> bool:
     """By name, since a notebook that reloads this module makes a new class."""
-    return type(finder).__module__ == __name__
+    return type(finder_or_loader).__module__ == __name__
 
 
 class _Finder:
@@ -106,7 +109,7 @@ def _helpers(trainer: Path) -> str:
 def _hand_back_to_unsloth() -> None:
     """Unsloth copies the trainer's source and edits its text, so it has to find TRL's own."""
     for name in _MODULES:
-        if isinstance(getattr(sys.modules.get(name), "__loader__", None), _Loader):
+        if _is_ours(getattr(sys.modules.get(name), "__loader__", None)):
             importlib.reload(sys.modules[name])
 
 

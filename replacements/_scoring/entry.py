@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from patcher import _flags, _status
+from patcher import _flags
 from replacements._engines.agreement import on_every_rank
 from replacements._scoring.eligibility import ROUTER_LOSS, inspect_for
 from replacements._scoring.extras import read_extras
@@ -16,7 +16,8 @@ from replacements._scoring.plan import Batch, make_plan
 from replacements._scoring.scorer import Scored, Scorer
 from replacements._scoring.scores import Scores, make_scores
 from replacements._sequence.scorer import split_scoring
-from replacements._step_aside import StepAside
+from replacements._step_aside import StepAside, leave_to_trl
+from replacements._trainer.padding import why_padding_counts
 
 
 def score(
@@ -45,11 +46,17 @@ def score(
             inspected = inspect_for(trainer, model, input_ids.device, optional)
             if not on_every_rank(inspected.engine, len(input_ids) > 0 and 0 < logits_to_keep < input_ids.size(1)):
                 raise StepAside("the batch has no prompts or no completions")
-            batch = Batch(input_ids, attention_mask, logits_to_keep, read_extras(inspected, input_ids, optional))
+            batch = Batch(
+                input_ids,
+                attention_mask,
+                logits_to_keep,
+                read_extras(inspected, input_ids, optional),
+                why_padding_counts(trainer),
+            )
             model_pass = ModelPass(inspected, temperature, entropy_will_train, with_router_loss)
             run = _prepared(trainer, model_pass, batch, batch_size or len(input_ids))
         except StepAside as reason:
-            _leave_to_trl(str(reason))
+            leave_to_trl(str(reason))
             return None
         logprobs, entropy, router_loss = run()
 
@@ -66,12 +73,3 @@ def _prepared(trainer: Any, model_pass: ModelPass, batch: Batch, batch_size: int
         return lambda: Scorer(model_pass, batch, plan).run(batch_size)
     prove_invariance(model_pass, plan, batch.input_ids.device)
     return lambda: InvariantScorer(model_pass, batch, plan).run(batch_size)
-
-
-def _leave_to_trl(reason: str) -> None:
-    _status.report_backend(None)
-    _status.report_off("needs the feature head", *_flags.FEATURES)
-    _status.report_off(reason, "head")
-    _status.require_no_promise(reason)
-    if reason != _status.SWITCHED_OFF:
-        _status.fall_back(f"TRL's own scoring runs, since {reason}")

@@ -7,7 +7,7 @@ from replacements._scoring.plan import Batch
 
 
 def padded_feed(batch: Batch, numbers: list[int], *, keep_padding: bool) -> Feed:
-    """Scores the attended completion tokens of these rows.
+    """Scores the attended completion tokens of these rows, and the padded ones too if they count.
 
     Unless it has to stay, padding moves to the right and is cut to the longest row. TRL passes no position ids,
     so padding on the left would shift a model with absolute positions.
@@ -17,7 +17,7 @@ def padded_feed(batch: Batch, numbers: list[int], *, keep_padding: bool) -> Feed
     width = input_ids.size(1)
     prompt_width = width - batch.completion_width
     attended = attention_mask != 0
-    row, column = attended[:, prompt_width:].nonzero(as_tuple=True)
+    row, column = (attended[:, prompt_width:] | bool(batch.why_padding_counts)).nonzero(as_tuple=True)
     targets = input_ids[row, prompt_width + column]
 
     shift, length = torch.zeros_like(rows), width

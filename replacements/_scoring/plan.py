@@ -32,6 +32,8 @@ class Batch(NamedTuple):
     attention_mask: Tensor
     completion_width: int
     extras: Extras = NO_EXTRAS
+    why_padding_counts: str | None = None
+    """If set, padded positions are scored too."""
 
     def unpadded(self) -> list[Row]:
         return unpad(self.input_ids, self.attention_mask, self.completion_width)
@@ -59,7 +61,11 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
         # Each row runs alone, and must take the same route in every batch and every pass.
         width = packed_length = max(len(row.prompt) + len(row.completion) for row in batch.unpadded())
         with_router_loss = with_router_loss or getattr(trainer, "aux_loss_enabled", False)
-    keep_padding = why_padding_stays(inspected, width, device) or read_by_its_own_loss(trainer, inspected)
+    keep_padding = (
+        batch.why_padding_counts
+        or why_padding_stays(inspected, width, device)
+        or read_by_its_own_loss(trainer, inspected)
+    )
     no_packing = keep_padding or batch.extras.why_not_packed()
     no_packing = no_packing or traits.depends_on_packed_index(inspected.modules, packed_length)
     if _flags.current().batch_invariant:

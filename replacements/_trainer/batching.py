@@ -16,6 +16,7 @@ from replacements._scoring.eligibility import inspect_for, require_enabled
 from replacements._scoring.padding import why_padding_stays
 from replacements._step_aside import StepAside
 from replacements._trainer import loss_terms
+from replacements._trainer.release import serves_every_micro_batch
 from replacements._trainer.stock import STEP_METHODS, require_stock
 from replacements._trainer.window import MicroBatch, running_window
 
@@ -31,6 +32,9 @@ def micro_batch(trainer: Any, buffered: list[_Inputs], index: int) -> _Inputs:
         return buffered[index]
     if not {"prompt_ids", "prompt_mask", "completion_ids"} <= buffered[index].keys():
         _status.report_off("the micro-batch is not laid out as TRL's are", "batching")
+        return buffered[index]
+    if not serves_every_micro_batch(trainer):
+        _status.report_off("this release does not serve its micro-batches in order", "batching")
         return buffered[index]
     if window.planned_from is not buffered or index not in window.planned:
         batches = _arranged(trainer, buffered[index : index + window.remaining])

@@ -36,6 +36,12 @@ def uses_tool_mask(trainer: Any, inputs: dict[str, Any]) -> bool:
     return release.within(">=0.28") or bool(trainer.tools)
 
 
+def serves_every_micro_batch(trainer: Any) -> bool:
+    """The RLOOTrainer of 0.26 counts each micro-step twice, and so passes over every other micro-batch."""
+    release = release_of(trainer)
+    return release.trainer != "RLOOTrainer" or not release.within("==0.26.*")
+
+
 def scores_padding(trainer: Any) -> bool:
     """Whether TRL's own scoring gives a padded position a real score. Later releases give it 0, as we do."""
     return release_of(trainer).within("<1.14")

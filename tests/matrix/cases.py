@@ -54,7 +54,7 @@ def counting_padding(base):
 _LUSPO = {"loss_type": "luspo", **_OFF_POLICY}
 _KL = Scenario(_OFF_POLICY | {"beta": 0.1, "temperature": 2.5}, lora={})
 _SUBCLASS = Scenario(_OFF_POLICY, subclass=counting_padding)
-_RLOO = {**_OFF_POLICY, "beta": 0.05}
+_RLOO = Scenario(_OFF_POLICY | {"beta": 0.05}, lora={}, trainer="trl.RLOO")
 
 CASES = [
     Case("groups", "<0.17", Scenario(_OFF_POLICY, customise=add_a_tool_mask), EVERYTHING - {"batching"}),
@@ -65,7 +65,8 @@ CASES = [
     Case("KL", ">=0.22", _KL, EVERYTHING - {"skipping"}),
     Case("subclass", "<1.14", _SUBCLASS, HEAD_ONLY),
     Case("subclass", ">=1.14", _SUBCLASS, EVERYTHING - {"skipping", "batching"}),
-    Case("RLOO", ">=0.22", Scenario(_RLOO, lora={}, trainer="trl.RLOO"), EVERYTHING),
+    Case("RLOO", ">=0.22,!=0.26.*", _RLOO, EVERYTHING),
+    Case("RLOO", "==0.26.*", _RLOO, EVERYTHING - {"batching"}),
     Case("luspo", ">=0.28,<1.10", Scenario(_LUSPO), HEAD_ONLY | {"batching"}),
     Case("luspo", ">=1.10", Scenario(_LUSPO), EVERYTHING),
     Case("luspo by sequence", ">=0.28", Scenario(_LUSPO | {"importance_sampling_level": "sequence"}), EVERYTHING),

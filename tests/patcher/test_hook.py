@@ -10,6 +10,8 @@ from tests.support.worker import ROOT, run_python
 
 IMPORT = "import patcher, sys; from trl.trainer.grpo_trainer import GRPOTrainer\n"
 REPORT = "print(hasattr(GRPOTrainer, 'registered'), 'libcst' in sys.modules)\n"
+# An editable install has a finder of its own, which would win over the toy packages.
+WITHOUT_EDITABLE = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in f.__module__]"
 
 
 class Toy:
@@ -18,6 +20,7 @@ class Toy:
         self.write("trl/__init__.py", "__version__ = '1.20.0'")
         self.write("trl/trainer/__init__.py", "")
         self.write("trl/trainer/grpo_trainer.py", SOURCE)
+        self.write("trl/trainer/utils.py", "")
         self.write("replacements/__init__.py", "")
         self.write("replacements/_trl.py", "register = lambda **_: lambda c: setattr(c, 'registered', True) or c")
         shutil.copytree(ROOT / "patcher", self.site / "patcher")
@@ -28,11 +31,7 @@ class Toy:
         (self.site / name).write_text(text)
 
     def run(self, code=IMPORT + REPORT, **variables):
-        # An editable install has a finder of its own, which would win over the toy packages.
-        prelude = (
-            "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in f.__module__]; "
-            f"sys.path[:1] = [{str(self.site)!r}]\n"
-        )
+        prelude = f"{WITHOUT_EDITABLE}; sys.path[:1] = [{str(self.site)!r}]\n"
         return run_python(prelude + code, **{"XDG_CACHE_HOME": str(self.cache)} | variables)
 
     def outcome(self, *args, **variables):
@@ -58,10 +57,18 @@ def test_a_warm_cache_needs_no_libcst_and_trl_is_not_written_to(toy):
     assert toy.outcome(PATCHER_DISABLE="1") == "untouched"
 
 
-@pytest.mark.parametrize("edited", ["trl/trainer/grpo_trainer.py", "patcher/transforms/logprobs.py"])
+@pytest.mark.parametrize(
+    "edited",
+    [
+        "trl/trainer/grpo_trainer.py",
+        "trl/trainer/utils.py",
+        "patcher/transforms/logprobs.py",
+        "patcher/transforms/tested.json",
+    ],
+)
 def test_an_edit_makes_the_cache_stale(toy, edited):
     toy.outcome()
-    toy.write(edited, (toy.site / edited).read_text() + "# edited\n")
+    toy.write(edited, (toy.site / edited).read_text() + "\n")
     assert toy.outcome() == "rewritten"
 
 
@@ -129,3 +136,70 @@ def test_an_untouched_trainer_comes_with_its_reason(toy, prepare, reason):
 def test_strict_refuses_an_untouched_trainer(toy):
     toy.write("trl/__init__.py", "__version__ = '0.9.6'")
     assert "FallbackError: PATCHER_STRICT is set" in toy.run(PATCHER_STRICT="1").stderr
+
+
+# Permissions do not bind root, so the refusal comes from an audit hook.
+READ_ONLY = """
+import os, sys
+def refuse(event, args):
+    writes = event == "os.mkdir" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
+    if writes and str(args[0]).startswith(os.environ["XDG_CACHE_HOME"]):
+        raise PermissionError(args[0])
+sys.addaudithook(refuse)
+"""
+FULL = "import resource, sys; sys.dont_write_bytecode = True; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))\n"
+
+
+@pytest.mark.parametrize("trouble", [READ_ONLY, FULL], ids=["read-only", "full"])
+def test_a_cache_that_cannot_be_written_is_not_littered_and_is_still_read(toy, trouble):
+    assert toy.outcome(trouble + IMPORT + REPORT) == "rewritten"
+    assert not list(toy.cache.glob("*/*"))
+    assert [toy.outcome(), toy.outcome(trouble + IMPORT + REPORT)] == ["rewritten", "cached"]
+
+
+def test_a_notebook_can_import_us_afresh(toy):
+    forget = (
+        "import patcher, sys; [sys.modules.pop(name) for name in list(sys.modules) if name.startswith('patcher')]\n"
+    )
+    assert toy.outcome(forget + IMPORT + REPORT + "assert patcher.status().trl_version == '1.20.0'") == "rewritten"
+
+
+def test_a_spawned_worker_is_patched_and_gets_the_same_class(toy):
+    script = "def look(trainer):\n    return type(trainer) is GRPOTrainer and trainer.registered\n"
+    toy.write("script.py", f"{WITHOUT_EDITABLE}\n{IMPORT}{script}")
+    result = toy.run(
+        "import multiprocessing, script\n"
+        "with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "    print(pool.apply(script.look, [script.GRPOTrainer.__new__(script.GRPOTrainer)]))"
+    )
+    assert result.stdout.strip() == "True", result.stderr
+
+
+@pytest.mark.parametrize(
+    "order",
+    ["unsloth, patcher", "patcher, unsloth", "patcher, trl.trainer.grpo_trainer, unsloth"],
+)
+def test_unsloth_finds_trls_own_source_and_the_status_names_it(toy, order):
+    """Unsloth needs a GPU. This stands in for how it reads the trainer, to build its own."""
+    toy.write("unsloth/__init__.py", "from unsloth.rl import source")
+    toy.write(
+        "unsloth/rl.py", "import inspect, trl.trainer.grpo_trainer as it; source = inspect.getsource(it.GRPOTrainer)"
+    )
+    result = toy.run(f"import {order}; print(unsloth.source + patcher.status().features['head'].reason)")
+    assert result.stdout.startswith(f"{SOURCE}TRL 1.20.0 is left untouched: Unsloth is loaded"), result.stderr
+    assert result.stderr.count("Unsloth is loaded") == 1
+
+
+def test_looking_for_unsloth_is_not_loading_it(toy):
+    toy.write("unsloth/__init__.py", "")
+    assert (
+        toy.outcome(IMPORT + "import importlib.util; assert importlib.util.find_spec('unsloth')\n" + REPORT)
+        == "rewritten"
+    )
+
+
+def test_an_rloo_trainer_that_we_do_not_know_leaves_grpo_patched(toy):
+    toy.write("trl/trainer/rloo_trainer.py", "class Other: pass")
+    result = toy.run(IMPORT + "import trl.trainer.rloo_trainer; print(patcher.status())", PATCHER_STRICT="1")
+    assert "TRL is patched" in result.stdout
+    assert "the RLOOTrainer of TRL 1.20.0 is left untouched" in result.stderr

@@ -1,0 +1,156 @@
+"""Releases that do not exist yet: TRL's real source, edited in harmless and in harmful ways."""
+
+import ast
+import re
+import shutil
+
+import pytest
+
+from patcher.transforms import Mismatch, identify
+from tests.matrix.cases import EVERYTHING, HEAD_ONLY
+from tests.support import training
+from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_update, relative_error
+from tests.support.stacks import NEW, OLD, OLDEST, trl_folder, trl_source
+from tests.support.training import Scenario
+
+TRAINER, HELPERS = "trainer/grpo_trainer", "trainer/utils"
+SCENARIO = Scenario({"temperature": 0.7, "loss_type": "grpo", "max_steps": 1})
+
+
+def harmlessly_edited(source):
+    """Other comments, layout, docstrings and messages, and another name for every local of every function."""
+    module = ast.parse(source)
+    classes = [node for node in module.body if isinstance(node, ast.ClassDef)]
+    for function in (node for owner in (module, *classes) for node in owner.body if isinstance(node, ast.FunctionDef)):
+        nodes = list(ast.walk(function))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        kept = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        kept |= {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+        kept |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+        kept |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        local = {node.id for node in names if isinstance(node.ctx, ast.Store)} - kept
+        for node in names:
+            node.id += "_renamed" * (node.id in local)
+        function.body.insert(0, ast.Expr(ast.Constant("Another docstring.")))
+    edited = ast.unparse(module).replace("does not support returning", "cannot return")
+    return re.sub(r"(?m)^( +)(return .*)$", r"\n\1# A comment.\n\1\2", edited)
+
+
+def replaced(source, old, new):
+    edited, count = re.subn(old, new, source)
+    assert count, old
+    return edited
+
+
+def edited_release(folder, release, version, edits):
+    shutil.copytree(trl_folder(release) / "trl", folder / "trl")
+    for module, edit in edits.items():
+        (folder / "trl" / f"{module}.py").write_text(edit(trl_source(release, module)))
+    with (folder / "trl" / "__init__.py").open("a") as file:
+        file.write(f"\nsys.modules[__name__].__version__ = {version!r}\n")
+    return folder
+
+
+@pytest.mark.parametrize("version", [OLDEST, "0.20.0", "1.14.2"])
+def test_harmless_edits_leave_a_release_what_it_is(version):
+    source, helpers = (harmlessly_edited(trl_source(version, module)) for module in (TRAINER, HELPERS))
+    assert "per_token_loss_renamed" in source
+    assert identify(source, version, helpers) == ("GRPOTrainer", version, (), "")
+
+
+@pytest.mark.parametrize(
+    ("code", "version"),
+    [
+        (NEW, "1.21.0"),
+        (NEW, "2.0.0rc1"),
+        (NEW, "1.20.0+fork.3"),
+        (NEW, "unknown"),
+        (OLD, "0.25.0.dev0"),
+        ("1.13.0", "1.14.0.dev0"),
+        (OLDEST, "0.17.0.dev0"),
+    ],
+)
+def test_the_code_decides_which_release_it_is_and_not_the_version(code, version):
+    identity = identify(trl_source(code), version, trl_source(code, HELPERS))
+    assert (identity.like, identity.unknown) == (code, ())
+    assert f"TRL {version}, as installed, is untested" in identity.note
+
+
+@pytest.mark.parametrize("version", ["0.15.2", "0.9.6", "0.15.0.dev0"])
+def test_an_older_release_is_refused(version):
+    with pytest.raises(Mismatch, match=r"older than 0\.16\.0"):
+        identify(trl_source(OLDEST), version)
+
+
+@pytest.mark.parametrize(
+    ("code", "module", "old", "new"),
+    [
+        (OLDEST, TRAINER, r"logits / self.temperature", "logits"),
+        (OLD, TRAINER, r"logits\[:, :-1, :\]", "logits[:, 1:, :]"),
+        (OLD, TRAINER, r"with torch.no_grad\(\):(\s+entropies)", r"if True:\1"),
+        (OLD, HELPERS, r"selected_logits - logsumexp_values", "selected_logits"),
+        ("1.14.2", TRAINER, r"if not self.use_liger_kernel or compute_aux_loss", "if compute_aux_loss"),
+        (NEW, TRAINER, r"(add_fused_lm_head\(\s+self.ref_model, temperature=)self.temperature", r"\g<1>1.0"),
+        (NEW, TRAINER, r"labels\[:, :-logits_to_keep\] = -100", "labels[:, :-1] = -100"),
+        (NEW, HELPERS, r"logit_scale = 1.0 if", "logit_scale = 2.0 if"),
+    ],
+)
+def test_other_scoring_is_refused_even_under_a_tested_version(code, module, old, new):
+    sources = {each: trl_source(code, each) for each in (TRAINER, HELPERS)}
+    sources[module] = replaced(sources[module], old, new)
+    with pytest.raises(Mismatch, match=r"its scoring .* no tested release has"):
+        identify(sources[TRAINER], code, sources[HELPERS])
+
+
+@pytest.mark.parametrize(
+    ("code", "old", "new", "method"),
+    [
+        ("0.20.0", r"torch.quantile\(", "torch.nanquantile(", "_compute_loss"),
+        (NEW, r"advantages >= 0", "advantages > 0", "_compute_loss"),
+        (NEW, r"return self._compute_loss\(model, inputs\)", r"\g<0> * 2", "compute_loss"),
+        (NEW, r"self._step \+= 1", "self._step += 2", "training_step"),
+        (NEW, r"    def training_step", r"    def get_batch_samples(self): pass\n\g<0>", "get_batch_samples"),
+        # One local in the place of another is no renaming.
+        (OLD, r"per_token_loss1 = coef_1", "per_token_loss1 = coef_2", "_compute_loss"),
+    ],
+)
+def test_a_changed_method_is_named(code, old, new, method):
+    identity = identify(replaced(trl_source(code), old, new), code)
+    assert (identity.like, identity.unknown) == (code, (method,))
+    assert method in identity.note
+
+
+def test_a_harmlessly_edited_release_gets_every_feature_and_a_note(forks, tmp_path):
+    trl = edited_release(tmp_path, NEW, "1.21.0.dev0", {TRAINER: harmlessly_edited})
+    patched, stock = forks.both(NEW, training.train, SCENARIO, trl=trl)
+    assert_our_scorer_ran(patched, stock)
+    assert active_features(patched) == EVERYTHING
+    assert "TRL 1.21.0.dev0, as installed, is untested" in str(patched.status)
+    assert_same_update(patched, stock)
+
+
+_END_OF_LOSS = r"(?m)^        return loss\n(?=\n    (#.*\n    )*def prediction_step)"
+
+
+@pytest.mark.parametrize(
+    ("code", "old", "new", "features", "reason"),
+    [
+        (OLD, r"logits / self.temperature", "logits", set(), "left untouched: its scoring"),
+        (OLD, _END_OF_LOSS, "        return loss - 0.1 * per_token_logps.mean()\n", HEAD_ONLY, "padded positions"),
+        (
+            NEW,
+            _END_OF_LOSS,
+            "        return loss - 0.1 * per_token_logps.sum() / mask.sum()\n",
+            EVERYTHING - {"skipping", "batching"},
+            "_compute_loss is not that of a tested release",
+        ),
+    ],
+    ids=["no temperature", "masked positions read", "an extra term"],
+)
+def test_a_harmful_edit_trains_as_it_does_without_us(forks, workers, tmp_path, code, old, new, features, reason):
+    trl = edited_release(tmp_path, code, "9.0.0", {TRAINER: lambda source: replaced(source, old, new)})
+    patched, stock = forks.both(code, training.train, SCENARIO, trl=trl)
+    assert relative_error(stock.update, workers(code, False)(training.train, SCENARIO).update) > 0.01
+    assert_same_update(patched, stock)
+    assert active_features(patched) == features
+    assert reason in str(patched.status)
