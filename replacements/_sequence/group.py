@@ -13,6 +13,7 @@ from replacements._model import traits
 from replacements._model.inspected import Inspected, once
 from replacements._packing import probe
 from replacements._packing.attention import chosen_attention
+from replacements._scoring.padding import why_padding_stays
 from replacements._scoring.plan import require_packing
 from replacements._step_aside import StepAside
 from replacements._trainer.stock import LOSS_METHODS, require_stock
@@ -36,7 +37,8 @@ def group_for(trainer: Any, inspected: Inspected, device: torch.device) -> dist.
         raise StepAside("the entropy quantile is taken across ranks. Set top_entropy_quantile to 1")
 
     modules, any_length = inspected.modules, sys.maxsize
-    if reason := traits.depends_on_padding(modules, any_length) or traits.depends_on_packed_index(modules, any_length):
+    reason = why_padding_stays(inspected, any_length, device)
+    if reason := reason or traits.depends_on_packed_index(modules, any_length):
         raise StepAside(reason)
     alone = require_packing(inspected, device)
     group = _own_group(size)

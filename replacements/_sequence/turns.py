@@ -28,7 +28,7 @@ def in_turn() -> bool:
     return _in_turn.get()
 
 
-def track(trainer_class: Any) -> None:
+def tracked(trainer_class: Any) -> Any:
     own = vars(trainer_class).get("training_step")
 
     @functools.wraps(trainer_class.training_step)
@@ -40,6 +40,7 @@ def track(trainer_class: Any) -> None:
         return _take_turns(self, model, whole, lambda batch: inherited(model, batch, *args, **kwargs))
 
     trainer_class.training_step = training_step
+    return trainer_class
 
 
 def _take_turns(trainer: Any, model: nn.Module, whole: Callable[[], Tensor], turn: Callable[[Any], Tensor]) -> Tensor:

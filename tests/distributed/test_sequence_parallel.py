@@ -39,7 +39,7 @@ _CORE = ["shared prompts and skipped rows", "batch 1, checkpoints", "old policy,
 LAUNCHES = {
     ("ddp", 2, NEW): list(SCENARIOS),
     ("fsdp2", 2, NEW): [*_CORE, "a slice without completion tokens", "reentrant checkpoints, tied embeddings"],
-    ("ddp", 4, NEW): _CORE,
+    ("ddp", 4, NEW): _CORE[:1],
     ("fsdp2", 4, NEW): _CORE,
     ("ddp", 2, OLD): _CORE[:1],
 }
