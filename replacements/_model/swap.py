@@ -11,6 +11,8 @@ from replacements._engines.sharding import whole_shape
 from replacements._step_aside import StepAside
 
 _ABSENT = object()
+# With this set, bitsandbytes repacks a 4-bit weight on its first call in evaluation mode, for inference only.
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 @contextmanager
@@ -43,6 +45,7 @@ def probing(model: nn.Module, device: torch.device, subject: str, *, keep_mode: 
         with (
             swapped("training", ((module, False) for module in model.modules() if not keep_mode)),
             without_rotary_offsets(model.modules()),
+            swapped(_REPACKS, [(module, False) for module in model.modules() if _REPACKS in vars(module)]),
             torch.random.fork_rng(devices, device_type=device.type),
             torch.inference_mode(False),
             torch.no_grad(),
