@@ -17,6 +17,7 @@ from replacements._scoring.scorer import Scored, Scorer
 from replacements._scoring.scores import Scores, make_scores
 from replacements._sequence.scorer import split_scoring
 from replacements._step_aside import StepAside, leave_to_trl
+from replacements._trainer import savings
 from replacements._trainer.padding import why_padding_counts
 
 
@@ -57,6 +58,7 @@ def score(
             run = _prepared(trainer, model_pass, batch, batch_size or len(input_ids))
         except StepAside as reason:
             leave_to_trl(str(reason))
+            savings.left_to_trl(input_ids)
             return None
         logprobs, entropy, router_loss = run()
 

@@ -8,6 +8,7 @@ import torch
 from replacements._engines.agreement import largest
 from replacements._scoring.model_pass import PassResult
 from replacements._scoring.plan import Batch
+from replacements._trainer import savings
 
 # A token with a gradient costs about three without one.
 _TRAINING_COST = 3
@@ -31,6 +32,7 @@ class Lockstep(NamedTuple):
         if self._skipping_pays(chunk, idle):
             # First, since ZeRO-3 frees a module's weights after its backward pass only if no call came between.
             skipped = self._without_gradient(idle)
+            savings.skipped(len(idle))
             torch.clear_autocast_cache()  # See `with_gradient`.
             chunk = [number for number in chunk if not self.idle[number]]
         return (self.score(chunk) or [self.stand_in()]) + skipped

@@ -17,6 +17,7 @@ from replacements._model.own_head import OwnHead
 from replacements._model.swap import without_rotary_offsets
 from replacements._scoring.own_chunks import score_in_chunks
 from replacements._selected.api import score_logits
+from replacements._trainer import savings
 
 
 class Feed(NamedTuple):
@@ -56,6 +57,7 @@ class ModelPass(NamedTuple):
 
     def run(self, feed: Feed, *, reduce_gradients: bool = True) -> PassResult:
         """Only a call whose gradients are to be reduced goes through DDP: every process makes as many of those."""
+        savings.ran(feed.inputs["input_ids"])
         wrapped, model, head, modules = self.inspected
         options = {"use_cache": False} | ({"output_router_logits": True} if self.with_router_loss else {})
         through_engine = (reduce_gradients and torch.is_grad_enabled()) or self.inspected.engine.joint_backward

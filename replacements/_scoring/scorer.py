@@ -19,6 +19,7 @@ from replacements._scoring.packed import packed_feed, recording_feed
 from replacements._scoring.padded import padded_feed
 from replacements._scoring.plan import Batch, Plan
 from replacements._scoring.router_loss import router_loss
+from replacements._trainer import savings
 
 # A recorded element takes up to 4 bytes, and its gradient 4 more.
 _BYTES_PER_ELEMENT = 8
@@ -42,6 +43,7 @@ class Scorer:
 
     def run(self, batch_size: int) -> Scored:
         """Never more rows in one model call than `batch_size`."""
+        savings.scored(self._batch.input_ids)
         count = len(self._batch.input_ids)
         chunks = [list(range(start, min(start + batch_size, count))) for start in range(0, count, batch_size)]
         if self._pass.inspected.engine.joint_forward:
@@ -74,6 +76,7 @@ class Scorer:
     def _train(self, chunk: list[int]) -> list[PassResult]:
         trained = [number for number in chunk if not self._plan.idle[number]]
         idle = [number for number in chunk if self._plan.idle[number]]
+        savings.skipped(len(idle))
         window = self._plan.window
         # A record's gradient lands after this micro-step's backward pass, which must then be a local one.
         shelf = window.shelf if window and not window.reduces_gradients() else None

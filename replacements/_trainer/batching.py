@@ -15,7 +15,7 @@ from replacements._packing.rows import attended_tokens
 from replacements._scoring.eligibility import inspect_for, require_enabled
 from replacements._scoring.padding import why_padding_stays
 from replacements._step_aside import StepAside
-from replacements._trainer import loss_terms
+from replacements._trainer import loss_terms, savings
 from replacements._trainer.release import serves_every_micro_batch
 from replacements._trainer.stock import STEP_METHODS, require_stock
 from replacements._trainer.window import MicroBatch, running_window
@@ -39,7 +39,9 @@ def micro_batch(trainer: Any, buffered: list[_Inputs], index: int) -> _Inputs:
     if window.planned_from is not buffered or index not in window.planned:
         batches = _arranged(trainer, buffered[index : index + window.remaining])
         window.planned, window.planned_from = dict(enumerate(batches, start=index)), buffered
-    return window.planned.pop(index).inputs
+    served = window.planned.pop(index).inputs
+    savings.regrouped(buffered[index], served)
+    return served
 
 
 def _arranged(trainer: Any, buffered: list[_Inputs]) -> list[MicroBatch]:

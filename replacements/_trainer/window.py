@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from replacements._packing.rows import Tokens
 from replacements._packing.shelf import Shelf, Upcoming
+from replacements._trainer import savings
+from replacements._trainer.startup_line import announce
 
 
 class MicroBatch(NamedTuple):
@@ -111,5 +113,7 @@ def _begin(trainer: Any, call: Callable[[], Any]) -> Any:
 def _step(trainer: Any, call: Callable[[], Any]) -> Any:
     if (window := _window_of(trainer)) is None:
         return call()
-    with window.micro_step():
-        return call()
+    with savings.counted(trainer), window.micro_step():
+        loss = call()
+    announce(trainer)
+    return loss

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+SAVINGS = {"patcher/tokens_saved", "patcher/backward_passes_saved"}
 _CLOCKS = ("time", "per_second", "mfu", "flos")
 
 # Means, or extremes, of micro-batch means: they move when rows are regrouped.
@@ -30,7 +31,7 @@ def assert_same_update(patched, stock, tolerance=1e-4):
 def assert_same_logs(patched, stock):
     ignoring = _MOVED_BY_REGROUPING if "batching" in active_features(patched) else ()
     for ours, theirs in zip(patched.logs, stock.logs, strict=True):
-        assert ours.keys() == theirs.keys()
+        assert ours.keys() - SAVINGS == theirs.keys()
         for name, value in theirs.items():
             if not any(part in name for part in (*_CLOCKS, *ignoring)):
                 # transformers 4 rounds the loss to four places.
