@@ -72,7 +72,8 @@ def apply_all(source: str, trl_version: str, helpers: str | None = None) -> str:
     return rewrite(source, identify(source, trl_version, helpers))
 
 
-def rewrite(source: str, identity: Identity) -> str:
+def rewrite(source: str, identity: Identity, applied: list[str] | None = None) -> str:
+    """`applied` is given the name of each transform that made an edit."""
     try:
         module = cst.parse_module(source)
     except cst.ParserSyntaxError as error:
@@ -80,9 +81,11 @@ def rewrite(source: str, identity: Identity) -> str:
     for name, versions, edit in REGISTRY:
         if identity.like in versions:
             try:
-                module = edit(module, identity)
+                before, module = module, edit(module, identity)
             except Mismatch as mismatch:
                 raise Mismatch(f"its trainer does not fit the transform {name}: {mismatch}") from mismatch
+            if applied is not None and module is not before:
+                applied.append(name)
     return module.code
 
 

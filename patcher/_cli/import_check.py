@@ -1,0 +1,84 @@
+"""The part of `doctor` that imports torch and TRL. A broken library can crash, so it has a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import patcher
+from patcher import _flags, _hook
+
+_TIME_LIMIT = 300
+_ADVICE = {
+    "torch": "torch does not import ({}). Install or reinstall it",
+    "backend": "no back end can be chosen ({}). Check PATCHER_BACKEND, or reinstall grpo-patcher",
+    "patched": "TRL's GRPOTrainer does not import ({}). `pip check` shows releases that do not go together",
+}
+
+
+def run(*, with_trl: bool, with_flags: bool) -> dict[str, Any]:
+    """What each step found, and `problems`."""
+    kept = {*_flags._PARSERS} - {"PATCHER_STRICT"} if with_flags else set()
+    environment = {name: value for name, value in os.environ.items() if name in kept or not name.startswith("PATCHER_")}
+    steps = [step for step in _ADVICE if with_trl or step != "patched"]
+    found: dict[str, Any] = {"problems": []}
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results")
+        results.touch()
+        code = f"from {__name__} import take_steps; take_steps({str(results)!r}, {steps})"
+        ending = _ending_of([sys.executable, "-c", code], environment)
+        for step, value, problems in map(json.loads, results.read_text().splitlines()):
+            found[step] = value
+            found["problems"] += problems
+    if failed := next((step for step in steps if step not in found), None):
+        found["problems"].append(_ADVICE[failed].format(ending))
+    return found
+
+
+def _ending_of(command: list[str], environment: dict[str, str]) -> str:
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=_TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        return f"it hangs for over {_TIME_LIMIT} s"
+    if done.returncode < 0:
+        return f"it crashes Python with signal {-done.returncode}"
+    # The exception's message follows the traceback's last indented line.
+    lines = done.stderr.decode(errors="replace").strip().splitlines()
+    start = max((number + 1 for number, line in enumerate(lines[:-1]) if line.startswith("  ")), default=0)
+    return " ".join(lines[start:])[:600] or f"exit code {done.returncode}"
+
+
+def _findings() -> Iterator[Any]:
+    """One for each step, in their order."""
+    import torch
+
+    yield torch.__version__
+    from replacements._backends.choice import backend_for
+
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    name = backend_for(device).name
+    reason = patcher.status().features["native"].reason
+    if name != "torch":
+        import _grpo_kernels as kernels
+
+        where = torch.cuda.get_device_name(device) if device.type == "cuda" else "torch sees no CUDA device"
+        reason = f"{where}. CPU kernels: {kernels.cpu_kernels()[0].name}. CUDA kernels: {kernels.cuda_build}"
+    yield {"name": name, "reason": reason}
+    __import__(_hook.TRAINER_MODULE)
+    yield hasattr(sys.modules[_hook.TRAINER_MODULE].GRPOTrainer, "_patcher_stock_methods")
+
+
+def take_steps(results: str, steps: list[str]) -> None:
+    findings = _findings()
+    for step in steps:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            value = next(findings)
+        fallbacks = [str(each.message) for each in caught if each.category is patcher.FallbackWarning]
+        with open(results, "a") as file:
+            print(json.dumps([step, value, [text.removeprefix("grpo-patcher: ") for text in fallbacks]]), file=file)

@@ -1,0 +1,85 @@
+"""Builds a trial's trainer: the same one, weight for weight, in every process."""
+
+import re
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import nn
+
+from patcher._cli.verifying.batch import groups_for, with_fewer_completions
+from patcher._cli.verifying.job import Job
+from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
+
+STEPS = 2
+"""On one batch, with a learning rate of 0. The first pays for probes, and for kernels that load or compile."""
+_A_RATE_OF_NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
+
+
+def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]:
+    """Also returns the dtype that the model computes in, or would without `in_float32`."""
+    import trl
+
+    on_cuda = job.device != "cpu" and torch.cuda.is_available()
+    dtype = (
+        job.dtype if job.dtype != "auto" else "bfloat16" if on_cuda and torch.cuda.is_bf16_supported() else "float32"
+    )
+    precision = "bfloat16" if job.autocast else dtype
+    torch.manual_seed(0)
+    tokenizer = load_tokenizer(job.model, trust_remote_code=job.trust_remote_code)
+    model = load_model(job.model, dtype, trust_remote_code=job.trust_remote_code)
+    groups = groups_for(job, tokenizer, getattr(model.config, "max_position_embeddings", None))
+    model = _with_adapter(model, job)
+    _switch_dropout_off(model)
+
+    batch_size = job.batch_size
+    if Version(trl.__version__).release < (0, 17):  # Each micro-batch holds whole groups.
+        batch_size = max(batch_size, 2)
+        groups = [with_fewer_completions(group, batch_size) for group in groups]
+    settings = {"gradient_checkpointing": True, "max_completion_length": 1024} | job.settings
+    trainer = replaying_trainer(
+        model,
+        tokenizer,
+        groups,
+        folder,
+        per_device_train_batch_size=batch_size,
+        gradient_accumulation_steps=len(groups) * len(groups[0].completions) // batch_size,
+        max_steps=STEPS,
+        learning_rate=0.0,
+        use_cpu=job.device == "cpu",
+        bf16=precision == "bfloat16" and not in_float32,
+        **settings,
+    )
+    if job.device != "auto" and trainer.accelerator.device.type != job.device.partition(":")[0]:
+        raise ValueError(f"torch finds no device {job.device}: the trainer chose {trainer.accelerator.device}")
+    if in_float32:  # Last, so that the weights have been rounded as in the other trials.
+        for each in filter(None, (trainer.model, trainer.ref_model)):
+            each.float()
+    return trainer, precision
+
+
+def _with_adapter(model: Any, job: Job) -> Any:
+    if job.adapter is None and job.lora is None:
+        return model
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        raise ValueError(f"LoRA needs peft ({error}). Install it, or pass --lora-rank 0") from None
+    if job.lora is None:
+        return peft.PeftModel.from_pretrained(model, job.adapter, is_trainable=True)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **job.lora))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name and not parameter.any():  # While one half is zero, the other has no gradient to compare.
+            nn.init.normal_(parameter, std=0.002)
+    return model
+
+
+def _switch_dropout_off(model: nn.Module) -> None:
+    """The two runs would draw different masks. A rate may sit in a module, in an attribute, or in the config."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for owner in (module, vars(module).get("config")):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if isinstance(value, float) and _A_RATE_OF_NOISE.search(name):
+                    setattr(owner, name, 0.0)

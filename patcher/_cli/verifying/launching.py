@@ -1,0 +1,56 @@
+"""Runs a trial in a process of its own: TRL is patched or not for good, and running out of memory can kill."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+from patcher._cli.verifying.job import PATCHED, Job, Outcome
+
+OUT_OF_MEMORY = 75
+"""A trial's exit code."""
+_KILLED = -9
+_LINES_OF_LOG = 25
+# These change what several processes do, or what is sampled, and not what a batch's gradient is.
+_LEFT_OUT = ("PATCHER_SEQUENCE_PARALLEL", "PATCHER_GENERATION_STEPS", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
+class TrialFailed(Exception):
+    """Its message is the end of what the trial printed."""
+
+    def __init__(self, message: str, *, out_of_memory: bool, was_training: bool) -> None:
+        super().__init__(message)
+        self.out_of_memory = out_of_memory
+        self.was_training = was_training
+
+
+def launch(who: str, job: Job, folder: Path) -> Outcome:
+    (folder / "job").write_bytes(pickle.dumps(job))
+    (folder / "training").unlink(missing_ok=True)
+    command = [sys.executable, "-m", "patcher._cli.verifying.trial", who, str(folder)]
+    print(f"{who}: importing TRL", file=sys.stderr, flush=True)
+    # A trial's standard output is its progress. All that the libraries print goes to the other stream.
+    done = subprocess.run(
+        command, env=_environment(who, job), stdin=subprocess.DEVNULL, stdout=sys.__stderr__, stderr=subprocess.PIPE
+    )
+    if done.returncode != 0:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()[-_LINES_OF_LOG:]
+        if done.returncode < 0:
+            lines.append(f"The process was ended by signal {-done.returncode}.")
+        out_of_memory = done.returncode in (OUT_OF_MEMORY, _KILLED)
+        raise TrialFailed("\n".join(lines), out_of_memory=out_of_memory, was_training=(folder / "training").exists())
+    outcome: Outcome = pickle.loads((folder / "outcome").read_bytes())
+    return outcome
+
+
+def _environment(who: str, job: Job) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name not in _LEFT_OUT}
+    if who != PATCHED:
+        variables = {name: value for name, value in variables.items() if not name.startswith("PATCHER_")}
+        variables["PATCHER_DISABLE"] = "1"
+    # With several GPUs in sight, the trainer would wrap the model in DataParallel.
+    index = int(job.device.partition(":")[2] or 0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    chosen = str(index) if visible is None else "".join(visible.split(",")[index : index + 1])
+    return variables | {"CUDA_VISIBLE_DEVICES": chosen}

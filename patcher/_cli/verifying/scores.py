@@ -1,0 +1,53 @@
+"""What a trial computed, and how far it is from what another did."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from patcher._cli.verifying.job import Differences
+
+
+class Computed(NamedTuple):
+    logprobs: dict[str, Tensor]
+    """By a row's tokens, since the trials take the rows in different orders."""
+    gradients: dict[str, Tensor]
+
+
+def by_row(input_ids: Tensor, attention_mask: Tensor, logprobs: Tensor) -> dict[str, Tensor]:
+    rows = {}
+    for ids, attended, values in zip(input_ids.cpu(), attention_mask.cpu() != 0, logprobs.cpu(), strict=True):
+        scored = values[attended[-len(values) :]].double()
+        rows[f"{ids[attended].tolist()} {len(scored)}"] = scored
+    return rows
+
+
+def each_row_alone(model: Any, input_ids: Tensor, attention_mask: Tensor, width: int, temperature: float) -> Tensor:
+    """The truth where stock TRL is wrong: no padding, and the model's own logits."""
+    rows = []
+    for ids, attended in zip(input_ids, attention_mask != 0, strict=True):
+        tokens, scored = ids[attended], attended[-width:]
+        start = len(tokens) - int(scored.sum())
+        logits = model(input_ids=tokens[None], attention_mask=torch.ones_like(tokens)[None], use_cache=False).logits
+        predicting = logits[0, -len(tokens) :][start - 1 : -1]  # Prompt tuning puts states in front.
+        chosen = (predicting.float() / temperature).log_softmax(1).gather(1, tokens[start:, None]).squeeze(1)
+        rows.append(chosen.new_zeros(width).masked_scatter(scored, chosen))
+    return torch.stack(rows)
+
+
+def norm(gradients: dict[str, Tensor]) -> float:
+    return math.hypot(*(each.double().norm().item() for each in gradients.values()))
+
+
+def differences(actual: Computed, expected: Computed) -> Differences:
+    """Infinite where the two do not even hold the same rows, or the same parameters' gradients."""
+    largest = mean = gradient = math.inf
+    if actual.logprobs.keys() == expected.logprobs.keys():
+        gaps = torch.cat([(actual.logprobs[row] - values).abs() for row, values in expected.logprobs.items()])
+        largest, mean = gaps.max().item(), gaps.mean().item()
+    if actual.gradients.keys() == expected.gradients.keys():
+        pairs = ((actual.gradients[name], values) for name, values in expected.gradients.items())
+        gap = math.hypot(*((ours.double() - theirs.double()).norm().item() for ours, theirs in pairs))
+        gradient = gap / max(norm(expected.gradients), 1e-300)
+    return Differences(largest, mean, gradient)

@@ -1,0 +1,132 @@
+"""One side of `verify`: trains on the batch, keeps what it computed, and compares that with the trials before it."""
+
+import contextlib
+import inspect
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import patcher
+from patcher._cli.verifying import scores
+from patcher._cli.verifying.building import STEPS, build_trainer
+from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, Job, Outcome
+from patcher._cli.verifying.launching import OUT_OF_MEMORY
+from patcher._replay import meter
+
+_LOGPROB_METHODS = ("_get_per_token_logps_and_entropies", "_get_per_token_logps")
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+
+
+class _Measured(Exception):
+    """Ends training with the gradient still in place."""
+
+
+def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None]) -> Outcome:
+    progress(f"loading {job.model}")
+    trainer, precision = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE)
+    calls = _watch_scoring(trainer, progress, alone=who == REFEREE)
+    (folder / "training").touch()
+    seconds, megabytes = _train(trainer)
+
+    logprobs = {row: values for call in calls for row, values in scores.by_row(*call).items()}
+    gradients = {name: each.grad.cpu() for name, each in trainer.model.named_parameters() if each.grad is not None}
+    computed, differences = scores.Computed(logprobs, gradients), {}
+    torch.save(tuple(computed), folder / who)
+    for earlier in {STOCK: [], PATCHED: [STOCK], REFEREE: [STOCK, PATCHED]}[who]:
+        other = scores.Computed(*torch.load(folder / earlier, mmap=True, weights_only=True))
+        differences[earlier] = scores.differences(*((other, computed) if who == REFEREE else (computed, other)))
+    setting = _in_words(trainer, job, precision, sum(map(len, logprobs.values())))
+    return Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), patcher.status(), differences)
+
+
+def _watch_scoring(trainer: Any, progress: Callable[[str], None], *, alone: bool) -> list[tuple[Tensor, ...]]:
+    """The list fills with the last step's ids, masks and log-probabilities, as the loss gets them."""
+    name = next(name for name in _LOGPROB_METHODS if hasattr(trainer, name))
+    method, count = getattr(trainer, name), trainer.args.gradient_accumulation_steps
+    signature = inspect.signature(method)
+    calls: list[tuple[Tensor, ...]] = []
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        model, input_ids, attention_mask, width, *_ = signature.bind(*args, **kwargs).arguments.values()
+        if torch.is_grad_enabled():
+            if len(calls) == count:
+                calls.clear()
+            progress(f"step {trainer.state.global_step + 1} of {STEPS}, micro-batch {len(calls) + 1} of {count}")
+        result = method(*args, **kwargs)
+        logprobs = result if isinstance(result, Tensor) else result[0]
+        if alone:  # TRL's loss stays, and so do its entropy and its router loss.
+            logprobs = scores.each_row_alone(model, input_ids, attention_mask, width, trainer.args.temperature)
+            result = logprobs if isinstance(result, Tensor) else (logprobs, *result[1:])
+        if torch.is_grad_enabled():
+            calls.append((input_ids, attention_mask, logprobs.detach()))
+        return result
+
+    setattr(trainer, name, watched)
+    if hasattr(trainer, "_patcher_stock_methods"):  # Or features would step aside, as for a user's own method.
+        trainer._patcher_stock_methods = trainer._patcher_stock_methods | {name: watched}
+    return calls
+
+
+def _train(trainer: Any) -> tuple[float, float]:
+    """The last step's seconds, and the peak memory of all the steps."""
+    from transformers import TrainerCallback
+
+    device = trainer.accelerator.device
+    starts: list[float] = []
+
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            starts.append(meter.now(device))
+
+        def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+            if len(starts) == STEPS:
+                raise _Measured
+
+    trainer.add_callback(Clock())
+    # Weights that are mapped from a file count as memory only once they have been read.
+    for parameter in trainer.model.parameters():
+        parameter.detach().sum()
+    peak = meter.PeakMemory(device)
+    with contextlib.suppress(_Measured):
+        trainer.train()
+    return meter.now(device) - starts[STEPS - 1], peak.megabytes()
+
+
+def _in_words(trainer: Any, job: Job, precision: str, tokens: int) -> str:
+    import trl
+
+    arguments = trainer.args
+    trained = f"the adapter in {job.adapter}" if job.adapter else f"LoRA of rank {job.lora['r']}" if job.lora else None
+    cut = f", cut to {job.share_of_text:.0%} of their length" if job.share_of_text < 1 else ""
+    return (
+        f"{job.model}, {trained or 'all weights trained'}, dropout off\n"
+        f"TRL {trl.__version__}, {precision} on {trainer.accelerator.device}\n"
+        f"{job.group_count} {'recorded' if job.recorded else 'synthetic'} groups of {arguments.num_generations}{cut}, "
+        f"{tokens:,} completion tokens, batch {arguments.per_device_train_batch_size} "
+        f"x {arguments.gradient_accumulation_steps} accumulation steps"
+    )
+
+
+def main(who: str, folder: Path) -> int:
+    shown, sys.stdout = sys.stdout, sys.stderr
+    job = pickle.loads((folder / "job").read_bytes())
+    try:
+        outcome = run_trial(who, job, folder, lambda text: print(f"{who}: {text}", file=shown, flush=True))
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in _NO_MEMORY)):
+            raise
+        print(repr(error))
+        return OUT_OF_MEMORY
+    (folder / "outcome").write_bytes(pickle.dumps(outcome))
+    return 0
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(OSError):  # If Linux has to kill for memory, let it be this process.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    sys.exit(main(sys.argv[1], Path(sys.argv[2])))

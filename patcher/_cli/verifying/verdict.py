@@ -1,0 +1,64 @@
+"""Judges the differences by the dtype, and words the report."""
+
+import math
+import textwrap
+
+from patcher._cli.verifying.job import PATCHED, STOCK, Differences, Outcome
+
+LIMITS = {
+    "float32": Differences(largest_logprob=1e-3, mean_logprob=1e-4, gradient=5e-4),
+    "float16": Differences(largest_logprob=0.1, mean_logprob=0.005, gradient=0.01),
+    "bfloat16": Differences(largest_logprob=0.5, mean_logprob=0.03, gradient=0.05),
+}
+# Some models round worse than the limits allow, in stock TRL too. Past the second factor it is no longer rounding.
+_TIMES_STOCKS_ERROR, _TIMES_THE_LIMIT = 1.5, 4
+_ROWS = ("log-probabilities, largest", "log-probabilities, mean", "gradient, relative")
+
+
+def within(differences: Differences, limits: Differences) -> bool:
+    return all(value <= limit for value, limit in zip(differences, limits, strict=True))  # False for NaN.
+
+
+def is_rounding(differences: Differences, precision: str) -> bool:
+    return within(differences, Differences(*(_TIMES_THE_LIMIT * limit for limit in LIMITS[precision])))
+
+
+def limits_against_referee(referee: Outcome) -> Differences:
+    """The dtype's own, widened only by as much as stock TRL's rounding shows to be needed."""
+    limits, stock = LIMITS[referee.precision], referee.differences[STOCK]
+    if not is_rounding(stock, referee.precision):
+        return limits
+    return Differences(*(max(limit, _TIMES_STOCKS_ERROR * error) for limit, error in zip(limits, stock, strict=True)))
+
+
+def report(stock: Outcome, patched: Outcome) -> str:
+    memory: tuple[str, ...] = ("not measured",) * 2
+    if not math.isnan(stock.megabytes):
+        ratio = f"{patched.megabytes / stock.megabytes:.2f}x the memory" if stock.megabytes >= 1 else ""
+        memory = (f"{stock.megabytes:,.0f} MB", f"{patched.megabytes:,.0f} MB", ratio)
+    speed = f"{stock.seconds / patched.seconds:.2f}x the speed"
+    gains = [
+        _row("", STOCK, PATCHED),
+        _row("time, without generation", f"{stock.seconds:.3g} s", f"{patched.seconds:.3g} s", speed),
+        _row("peak memory above idle", *memory),
+    ]
+    table = _table("difference from stock", {PATCHED: patched.differences[STOCK], "limit": LIMITS[stock.precision]})
+    return "\n\n".join([stock.setting, str(patched.status), "\n".join(gains), table])
+
+
+def referees_report(referee: Outcome) -> str:
+    columns = {**referee.differences, "limit": limits_against_referee(referee)}
+    return _table("difference from the referee", columns)
+
+
+def paragraph(text: str) -> str:
+    return "\n" + textwrap.fill(text, 100)
+
+
+def _table(title: str, columns: dict[str, Differences]) -> str:
+    rows = zip(_ROWS, *columns.values(), strict=True)
+    return "\n".join([_row(title, *columns), *(_row(name, *(f"{n:.1e}" for n in values)) for name, *values in rows)])
+
+
+def _row(name: str, *cells: str) -> str:
+    return f"{name:<30}{''.join(f'{cell:<14}' for cell in cells)}".rstrip()
