@@ -71,10 +71,6 @@ def report_off(reason: str, *names: str) -> None:
     _features.update(dict.fromkeys(names, Feature(False, reason)))
 
 
-def no_invariance(reason: str) -> FallbackError:
-    return broken_promise(reason)
-
-
 def broken_promise(reason: str) -> FallbackError:
     return FallbackError(f"{_flags.current().promise} is set, and cannot be honoured: {reason}")
 

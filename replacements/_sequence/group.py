@@ -16,6 +16,7 @@ from replacements._packing.attention import chosen_attention
 from replacements._scoring.padding import why_padding_stays
 from replacements._scoring.plan import require_packing
 from replacements._step_aside import StepAside
+from replacements._trainer.padding import why_padding_counts
 from replacements._trainer.stock import LOSS_METHODS, require_stock
 
 _Value = TypeVar("_Value")
@@ -37,7 +38,7 @@ def group_for(trainer: Any, inspected: Inspected, device: torch.device) -> dist.
         raise StepAside("the entropy quantile is taken across ranks. Set top_entropy_quantile to 1")
 
     modules, any_length = inspected.modules, sys.maxsize
-    reason = why_padding_stays(inspected, any_length, device)
+    reason = why_padding_counts(trainer) or why_padding_stays(inspected, any_length, device)
     if reason := reason or traits.depends_on_packed_index(modules, any_length):
         raise StepAside(reason)
     alone = require_packing(inspected, device)
