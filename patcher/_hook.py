@@ -148,4 +148,12 @@ def _leave_untouched(name: str, reason: str) -> None:
 
 
 def _trl_version() -> str:
-    return str(getattr(sys.modules.get("trl"), "__version__", "unknown"))
+    trl = sys.modules.get("trl")
+    version = str(getattr(trl, "__version__", "unknown"))
+    if version != "unknown":
+        return version
+    # So says 0.22.0, and a checkout that is not installed. Only metadata beside the package is its own.
+    from importlib import metadata
+
+    beside = [os.path.dirname(folder) for folder in getattr(trl, "__path__", ())]
+    return next((each.version for each in metadata.distributions(name="trl", path=beside)), version)

@@ -35,22 +35,19 @@ def transform(versions: str) -> Callable[[_Edit], _Edit]:
     return register
 
 
-def method_transform(
-    method: str, versions: str, *, trainer: str | None = None, only_if_known: bool = False
-) -> Callable[[_MethodEdit], _MethodEdit]:
-    """Registers an edit of one method, in `trainer` or in every trainer.
+def method_transform(*names: str, versions: str, only_if_known: bool = False) -> Callable[[_MethodEdit], _MethodEdit]:
+    """Registers an edit of one method: the first of `names` that the trainer has.
 
     With `only_if_known`, a method that no tested release has must still fit the edit, but is left as it is.
     """
 
     def register(edit: _MethodEdit) -> _MethodEdit:
         def edit_module(module: cst.Module, identity: Identity) -> cst.Module:
-            if trainer not in (None, identity.trainer):
-                return module
             owner = trainer_class(module, identity)
             members = owner.body.body
-            found = [node for node in members if isinstance(node, cst.FunctionDef) and node.name.value == method]
-            original = exactly_one(found, f"method {method}")
+            methods = [node for node in members if isinstance(node, cst.FunctionDef)]
+            method = next((name for name in names if any(node.name.value == name for node in methods)), names[-1])
+            original = exactly_one([node for node in methods if node.name.value == method], f"method {method}")
             edited = edit(original)
             if only_if_known and method in identity.unknown:
                 return module

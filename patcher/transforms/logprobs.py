@@ -30,9 +30,8 @@ def score_in_place_of_a_bare_tensor(method: cst.FunctionDef) -> cst.FunctionDef:
     return with_body(method, [*prelude, *wrap_returns(body_of(method), lambda it: f"{_dressed(it, ',')}.bare()")])
 
 
-@method_transform(LOGPROB_METHOD, versions=">=0.20,<1.14")
-@method_transform(LOGPROB_METHOD, versions="==1.14.*", trainer="RLOOTrainer")
-@method_transform("_full_logits_logps", versions="==1.14.*", trainer="GRPOTrainer")
+# In the GRPOTrainer of 1.14, the logprob method only chooses between `_full_logits_logps` and Liger's path.
+@method_transform("_full_logits_logps", LOGPROB_METHOD, versions=">=0.20,<1.15")
 def score_in_place_of_full_logits(method: cst.FunctionDef) -> cst.FunctionDef:
     has_bonus = m.findall(method, m.Attribute(m.Name("self"), m.Name(_ENTROPY_BONUS)))
     entropy_gradient = f"self.{_ENTROPY_BONUS}" if has_bonus else False

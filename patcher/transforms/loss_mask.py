@@ -21,8 +21,7 @@ _MASK_KEY = m.SimpleString(m.MatchRegex(r"""['"]completion_mask['"]"""))
 _MASK_LOOKUP = m.Subscript(m.Name("inputs"), [m.SubscriptElement(m.Index(_MASK_KEY))])
 
 
-@method_transform("_compute_loss", versions=">=0.17", only_if_known=True)
-@method_transform("compute_loss", versions="<0.17", only_if_known=True)
+@method_transform("_compute_loss", "compute_loss", versions=">=0.16", only_if_known=True)
 def use_returned_mask(method: cst.FunctionDef) -> cst.FunctionDef:
     parameters_of(method, starting_with=("self", "model", "inputs"))
     body = body_of(method)

@@ -29,7 +29,8 @@ class Step(list[Any]):
 class _Schedule(Sampler[list[Place]]):
     def __init__(self, trainer: Any, sampler: Iterable[int], steps: int) -> None:
         self._sampler, self._steps = sampler, steps
-        self._rank, self._ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
+        self._rank: int = trainer.accelerator.process_index
+        self._ranks: int = trainer.accelerator.num_processes
         self._size: int = trainer._train_batch_size
         self._accumulation: int = trainer.args.gradient_accumulation_steps
         self._iterations: int = trainer.num_iterations

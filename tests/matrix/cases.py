@@ -1,5 +1,6 @@
 """What each release is trained on. Together the cases use every feature, and every difference between releases."""
 
+import logging
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,7 @@ CASES = [
     Case("KL", ">=0.22", _KL, EVERYTHING - {"skipping"}),
     Case("subclass", "<1.14", _SUBCLASS, HEAD_ONLY),
     Case("subclass", ">=1.14", _SUBCLASS, EVERYTHING - {"skipping", "batching"}),
+    Case("float32 head", ">=0.25", Scenario({"cast_lm_head_to_fp32": True, "max_steps": 1}), EVERYTHING),
     Case("RLOO", ">=0.22,!=0.26.*", _RLOO, EVERYTHING),
     Case("RLOO", "==0.26.*", _RLOO, EVERYTHING - {"batching"}),
     Case("luspo", ">=0.28,<1.10", Scenario(_LUSPO), HEAD_ONLY | {"batching"}),
@@ -82,4 +84,5 @@ def cases_for(release):
 def train_cases(release):
     import transformers
 
+    logging.disable(logging.WARNING)
     return transformers.__version__, [training.train(case.scenario) for case in cases_for(release)]

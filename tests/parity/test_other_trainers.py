@@ -1,6 +1,7 @@
 """RLOOTrainer, TRL's experimental subclasses, users' subclasses and Liger: none has its update changed."""
 
 import importlib
+import sys
 import types
 from functools import partial
 
@@ -194,6 +195,18 @@ def test_ligers_loss_runs_alone_and_the_status_says_so(forks, version):
 def test_strict_refuses_ligers_loss(workers):
     with pytest.raises(WorkerError, match=r"FallbackError: .*Liger"):
         workers(OLD, True)(train_with_liger, flags={"PATCHER_STRICT": "1"})
+
+
+def train_beside_unsloth():
+    importlib.import_module("trl.trainer.grpo_trainer")
+    sys.modules["unsloth"] = types.ModuleType("unsloth")
+    return training.train(Scenario({"max_steps": 1}))
+
+
+def test_a_trainer_that_was_patched_before_unsloth_came_steps_aside(forks):
+    patched, stock = forks.both(OLD, train_beside_unsloth)
+    assert_same_update(patched, stock, tolerance=0)
+    assert (active_features(patched), patched.status.features["head"].reason) == (set(), "Unsloth is loaded")
 
 
 def own_kind_of_router_loss(trainer):

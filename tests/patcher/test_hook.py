@@ -203,3 +203,11 @@ def test_an_rloo_trainer_that_we_do_not_know_leaves_grpo_patched(toy):
     result = toy.run(IMPORT + "import trl.trainer.rloo_trainer; print(patcher.status())", PATCHER_STRICT="1")
     assert "TRL is patched" in result.stdout
     assert "the RLOOTrainer of TRL 1.20.0 is left untouched" in result.stderr
+
+
+def test_a_release_that_does_not_know_its_version_is_looked_up(toy):
+    toy.write("trl/__init__.py", "__version__ = 'unknown'")
+    show = IMPORT + "print(patcher.status().trl_version, bool(patcher.status().note))"
+    assert toy.run(show).stdout == "unknown True\n"
+    toy.write("trl-0.24.0.dist-info/METADATA", "Name: trl\nVersion: 0.24.0\n")
+    assert toy.run(show).stdout == "0.24.0 False\n"

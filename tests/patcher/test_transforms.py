@@ -21,8 +21,8 @@ def methods(source):
     return {node.name: node for node in trainer.body if isinstance(node, ast.FunctionDef)}
 
 
-def assert_body(method, expected, release=NEW):
-    body = methods(apply_all(SOURCE, release))[method].body
+def assert_body(method, expected, release=NEW, source=SOURCE):
+    body = methods(apply_all(source, release))[method].body
     assert "\n".join(map(ast.unparse, body)) == "\n".join(map(ast.unparse, ast.parse(textwrap.dedent(expected)).body))
 
 
@@ -41,6 +41,28 @@ def test_the_logprob_method_asks_the_scorer_first(version, temperature, fused):
         return _replacements.with_mask(self, (model(input_ids), None), attention_mask, logits_to_keep)
     """
     assert_body("_get_per_token_logps_and_entropies", expected, version)
+
+
+def test_before_0_20_the_logprob_method_returns_a_bare_tensor():
+    source = SOURCE.replace("_and_entropies", "").replace("model(input_ids), None", "model(input_ids)")
+    expected = """
+        'Scores.'
+        _scores = _replacements.score(
+            self, model, input_ids, attention_mask, logits_to_keep, batch_size, False,
+            temperature=self.temperature, autocast=False, entropy_gradient=False,
+        )
+        if _scores is not None:
+            return _scores.bare()
+        return _replacements.with_mask(self, (model(input_ids),), attention_mask, logits_to_keep).bare()
+    """
+    assert_body("_get_per_token_logps", expected, "0.19.1", source)
+
+
+def test_on_1_14_the_scorer_goes_behind_the_dispatch():
+    dispatch = "    def _get_per_token_logps_and_entropies(self, *args): return self._full_logits_logps(*args)\n"
+    source = SOURCE.replace("def _get_per_token_logps_and_entropies", "def _full_logits_logps") + dispatch
+    assert_body("_get_per_token_logps_and_entropies", "return self._full_logits_logps(*args)", "1.14.2", source)
+    assert "_replacements.score(" in ast.unparse(methods(apply_all(source, "1.14.2"))["_full_logits_logps"])
 
 
 def test_the_loss_takes_the_returned_mask_and_derives_its_own_from_that():
@@ -76,7 +98,8 @@ def test_compute_loss_no_longer_refuses_outputs():
     ("old", "new", "reason"),
     [
         ("class GRPOTrainer", "class Other", "expected one class GRPOTrainer, found 0"),
-        ("def _compute_loss", "def _loss", "expected one method _compute_loss"),
+        ("def _compute_loss", "def _loss", "expected one scoring call, found 0"),
+        ("def _prepare_inputs", "def _inputs", "expected one method _prepare_inputs"),
         ("model(input_ids), None", "model(input_ids)", "expected it to return 2 values"),
         ("logits_to_keep, batch_size", "batch_size, logits_to_keep", "does not take"),
         ("_buffered_inputs[self._step % 2]", "_buffered_inputs.pop()", "read of a buffered micro-batch"),
