@@ -13,6 +13,7 @@ from replacements._model.inspected import Inspected, check_head, inspect_model
 from replacements._model.own_head import OwnHead
 from replacements._scoring import extras
 from replacements._scoring.router_loss import require_mixtrals_loss
+from replacements._scoring.support import SAMPLING_MASK, takes_sampling_masks
 from replacements._step_aside import StepAside
 from replacements._trainer import release
 from replacements._trainer.stock import LOSS_METHODS, require_stock
@@ -29,7 +30,7 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
     """Raises StepAside if TRL's own scoring has to run. `optional` holds the logprob method's other arguments."""
     require_enabled("head")
     require_known_engine(trainer)
-    agreed(engine_of(model), lambda: _require_known_inputs(optional))
+    agreed(engine_of(model), lambda: _require_known_inputs(trainer, optional))
     if rival := release.rival(trainer):
         raise StepAside(rival)
     # All passes are ours, or none: where TRL's scores are wrong, a ratio of ours to theirs would not be 1.
@@ -44,8 +45,9 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
     return inspected
 
 
-def _require_known_inputs(optional: dict[str, Any]) -> None:
-    given = [name for name, value in optional.items() if name not in (ROUTER_LOSS, *extras.KNOWN) and value is not None]
+def _require_known_inputs(trainer: Any, optional: dict[str, Any]) -> None:
+    known = (ROUTER_LOSS, *extras.KNOWN, *([SAMPLING_MASK] if takes_sampling_masks(trainer) else []))
+    given = [name for name, value in optional.items() if name not in known and value is not None]
     if given:
         raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
 

@@ -15,6 +15,7 @@ from replacements._scoring.model_pass import ModelPass
 from replacements._scoring.plan import Batch, make_plan
 from replacements._scoring.scorer import Scored, Scorer
 from replacements._scoring.scores import Scores, make_scores
+from replacements._scoring.support import SAMPLING_MASK, checked_support
 from replacements._sequence.scorer import split_scoring
 from replacements._step_aside import StepAside, leave_to_trl
 from replacements._trainer import savings
@@ -54,7 +55,8 @@ def score(
                 read_extras(inspected, input_ids, optional),
                 why_padding_counts(trainer),
             )
-            model_pass = ModelPass(inspected, temperature, entropy_will_train, with_router_loss)
+            support = checked_support(inspected, optional.get(SAMPLING_MASK), input_ids, attention_mask, logits_to_keep)
+            model_pass = ModelPass(inspected, temperature, entropy_will_train, with_router_loss, support)
             run = _prepared(trainer, model_pass, batch, batch_size or len(input_ids))
         except StepAside as reason:
             leave_to_trl(str(reason))

@@ -16,6 +16,7 @@ from replacements._model.inspected import FusedHead, Inspected, takes
 from replacements._model.own_head import OwnHead
 from replacements._model.swap import without_rotary_offsets
 from replacements._scoring.own_chunks import score_in_chunks
+from replacements._scoring.support import logprobs_within
 from replacements._selected.api import score_logits
 from replacements._trainer import savings
 
@@ -54,6 +55,8 @@ class ModelPass(NamedTuple):
     temperature: float
     entropy_will_train: bool
     with_router_loss: bool
+    support: Tensor | None = None
+    """For each destination, the tokens that the sampler could have drawn there."""
 
     def run(self, feed: Feed, *, reduce_gradients: bool = True) -> PassResult:
         """Only a call whose gradients are to be reduced goes through DDP: every process makes as many of those."""
@@ -80,15 +83,15 @@ class ModelPass(NamedTuple):
         def score(hidden: Tensor) -> tuple[Tensor, Tensor]:
             device = hidden.device
             states = hidden[feed.rows.to(device), feed.positions.to(device)]
+            states, targets = states.float() if in_float32 else states, feed.targets.to(device)
             with torch.autocast(device.type, enabled=False) if in_float32 else nullcontext():
-                return score_tokens(
-                    states.float() if in_float32 else states,
-                    linear.weight,
-                    linear.bias,
-                    feed.targets.to(device),
-                    activation,
-                    entropy_will_train=self.entropy_will_train,
-                )
+                whole = partial(score_tokens, states, linear.weight, linear.bias, targets, activation)
+                if self.support is None or len(targets) == 0:
+                    return whole(entropy_will_train=self.entropy_will_train)
+                # The entropy is still over the whole vocabulary. The hint spares a product that only it could need.
+                _, entropy = whole(entropy_will_train=True)
+                candidates = self.support[feed.destinations].to(device)
+                return logprobs_within(candidates, states, linear, targets, activation), entropy
 
         with head_replaced(self.inspected.model, linear, score):
             return call()

@@ -14,6 +14,7 @@ from patcher import _status
 from replacements._packing.rows import attended_tokens
 from replacements._scoring.eligibility import inspect_for, require_enabled
 from replacements._scoring.padding import why_padding_stays
+from replacements._scoring.support import SAMPLING_MASK
 from replacements._step_aside import StepAside
 from replacements._trainer import loss_terms, savings
 from replacements._trainer.release import serves_every_micro_batch
@@ -21,7 +22,6 @@ from replacements._trainer.stock import STEP_METHODS, require_stock
 from replacements._trainer.window import MicroBatch, running_window
 
 _Inputs = dict[str, Any]
-_NOT_FOR_OUR_SCORER = ("sampling_mask",)
 
 
 def micro_batch(trainer: Any, buffered: list[_Inputs], index: int) -> _Inputs:
@@ -60,7 +60,7 @@ def _check(trainer: Any, buffered: list[_Inputs]) -> None:
     require_enabled("batching")
     prompt_ids = buffered[0]["prompt_ids"]
     try:
-        optional = {name: buffered[0].get(name) for name in _NOT_FOR_OUR_SCORER}
+        optional = {SAMPLING_MASK: buffered[0].get(SAMPLING_MASK)}
         inspected = inspect_for(trainer, trainer.model, prompt_ids.device, optional)
     except StepAside:
         raise StepAside("needs the feature head") from None
@@ -115,6 +115,8 @@ def _merged(name: str, parts: list[Any], size: int, widths: list[int]) -> Any:
     if [part.shape for part in parts] == [(size, width) for width in widths]:
         # TRL trims each micro-batch to its own longest completion.
         parts = [pad(part, (0, max(widths) - part.size(1))) for part in parts]
+    elif name == SAMPLING_MASK:
+        parts = [pad(part, (0, 0, 0, max(widths) - part.size(1)), value=-1) for part in parts]
     if len({part.shape for part in parts}) > 1:
         raise StepAside(f"the batch's {name} has another shape in each micro-batch")
     return torch.cat(parts)

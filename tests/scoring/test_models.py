@@ -154,7 +154,6 @@ REFUSED = {
         Scenario(lora={"task_type": "CAUSAL_LM", "alora_invocation_tokens": [3]}),
         "activated LoRA",
     ),
-    "sampling masks": (NEW, Scenario(source="vllm with sampling masks"), "the batch has sampling_mask"),
 }
 
 

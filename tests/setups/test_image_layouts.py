@@ -1,12 +1,17 @@
 """Which entries of a batch's images belong to which row."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from replacements._engines.engine import PLAIN
 from replacements._scoring.extras import read_extras
 from replacements._step_aside import StepAside
+
+_ONE_PROCESS = SimpleNamespace(engine=PLAIN)
 
 
 def _marked(counts, *shape):
@@ -32,7 +37,7 @@ def _layouts(images):
 def test_every_layout_gives_rows_their_own_entries(images, data):
     numbers = sorted(data.draw(st.sets(st.sampled_from(range(len(images))), min_size=1)))
     for layout in _layouts(images).values():
-        cut = read_extras(None, torch.zeros(len(images), 4), layout | {"num_images": images}).images_of(numbers)
+        cut = read_extras(_ONE_PROCESS, torch.zeros(len(images), 4), layout | {"num_images": images}).images_of(numbers)
         tensors = {name: value for name, value in layout.items() if name != "num_tiles"}
         own = {name: each[torch.isin(each.flatten(1)[:, 0], torch.tensor(numbers))] for name, each in tensors.items()}
         torch.testing.assert_close(cut, own if len(own["pixel_values"]) else {})
@@ -51,4 +56,4 @@ def test_every_layout_gives_rows_their_own_entries(images, data):
 )
 def test_an_unknown_layout_is_left_to_trl(optional, reason):
     with pytest.raises(StepAside, match=reason):
-        read_extras(None, torch.zeros(2, 4), optional)
+        read_extras(_ONE_PROCESS, torch.zeros(2, 4), optional)
