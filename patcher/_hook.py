@@ -3,6 +3,7 @@
 import importlib.util
 import linecache
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -80,6 +81,8 @@ def _patch(spec: ModuleSpec) -> None:
         return _leave_untouched(name, _UNSLOTH)
     if type(spec.loader) is not SourceFileLoader:
         return _leave_untouched(name, f"its trainer is loaded by {type(spec.loader).__name__}, not from its source")
+    if too_old := torch_too_old():
+        return _leave_untouched(name, too_old)
     if stranger := _shadowing_package():
         return _leave_untouched(
             name,
@@ -120,6 +123,19 @@ def _point_to_steps_per_generation(rewritten: str) -> None:
             "generation batch of its own. Set `steps_per_generation` in GRPOConfig instead (from TRL 0.18).",
             stacklevel=2,
         )
+
+
+def torch_too_old() -> str | None:
+    """pip does not see to this, since a requirement would let it replace the user's torch."""
+    from importlib import metadata
+
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return None
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 5):
+        return None
+    return f"torch {version} is too old. Upgrade to 2.5 or later"
 
 
 def _shadowing_package() -> str | None:

@@ -4,13 +4,13 @@ import argparse
 import json
 import os
 import platform
-import re
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from patcher import _flags
+from patcher import _flags, _hook
 from patcher._cli import import_check
 from patcher._cli.exits import Exit
 from patcher._cli.installed import Unavailable, rewritings, version_of
@@ -21,7 +21,6 @@ Paste its output into a bug report. Exits with 1 if it finds a problem."""
 
 _PACKAGES = ("grpo-patcher", "trl", "torch", "transformers", "accelerate", "peft", "libcst")
 _IF_INSTALLED = ("deepspeed", "liger-kernel", "triton", "unsloth", "vllm")
-_OLDEST_TORCH = (2, 5)
 _NEEDS = {"native": "head", "packing": "head", "sharing": "packing", "skipping": "head", "batching": "head"}
 
 
@@ -62,9 +61,8 @@ def _add_versions(report: _Report) -> None:
     report.versions = {"python": platform.python_version(), "platform": platform.platform()}
     report.versions |= {name: version_of(name) for name in _PACKAGES}
     report.versions |= {name: version for name in _IF_INSTALLED if (version := version_of(name))}
-    torch = report.versions["torch"]
-    if torch and tuple(map(int, re.findall(r"\d+", torch)[:2])) < _OLDEST_TORCH:
-        report.problems.append(f"torch {torch} is too old. Upgrade to {'.'.join(map(str, _OLDEST_TORCH))} or later")
+    if too_old := _hook.torch_too_old():
+        report.problems.append(too_old)
 
 
 def _add_flags(report: _Report) -> _flags.Flags | None:
@@ -133,7 +131,7 @@ def _in_words(report: _Report) -> str:
         name: f"{'edits ' + ', '.join(each['files']) if each['files'] else 'not applied'} (for TRL {each['versions']})"
         for name, each in report.transforms.items()
     }
-    tables = {
+    tables: dict[str, Mapping[str, str | None]] = {
         "Versions": {name: version or "not installed" for name, version in report.versions.items()},
         "Back end": {report.backend["name"] or "none": report.backend["reason"]},
         "Transforms": transforms,

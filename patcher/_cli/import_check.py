@@ -12,6 +12,7 @@ from typing import Any
 
 import patcher
 from patcher import _flags, _hook
+from patcher._cli.crashes import cause_of
 
 _TIME_LIMIT = 300
 _ADVICE = {
@@ -42,15 +43,9 @@ def run(*, with_trl: bool, with_flags: bool) -> dict[str, Any]:
 
 def _ending_of(command: list[str], environment: dict[str, str]) -> str:
     try:
-        done = subprocess.run(command, env=environment, capture_output=True, timeout=_TIME_LIMIT)
+        return cause_of(subprocess.run(command, env=environment, capture_output=True, timeout=_TIME_LIMIT))
     except subprocess.TimeoutExpired:
         return f"it hangs for over {_TIME_LIMIT} s"
-    if done.returncode < 0:
-        return f"it crashes Python with signal {-done.returncode}"
-    # The exception's message follows the traceback's last indented line.
-    lines = done.stderr.decode(errors="replace").strip().splitlines()
-    start = max((number + 1 for number, line in enumerate(lines[:-1]) if line.startswith("  ")), default=0)
-    return " ".join(lines[start:])[:600] or f"exit code {done.returncode}"
 
 
 def _findings() -> Iterator[Any]:

@@ -97,7 +97,7 @@ def _run_stock(job: Job, folder: Path) -> tuple[Job, Outcome]:
         except TrialFailed as failure:
             if not failure.out_of_memory:
                 if not failure.was_training:
-                    raise Stop(Exit.BAD_INPUT, f"stock TRL's trainer could not be set up:\n{failure}") from None
+                    raise Stop(Exit.BAD_INPUT, f"stock TRL's trainer could not be set up: {failure}") from None
                 raise Stop(Exit.INCONCLUSIVE, f"stock TRL itself fails here:\n{failure}") from None
             if not failure.was_training:
                 raise Stop(Exit.INCONCLUSIVE, "the model itself does not fit in memory. Try another --dtype") from None
@@ -121,8 +121,11 @@ def _run_patched(job: Job, folder: Path) -> Outcome:
 def _judge(job: Job, folder: Path, stock: Outcome, patched: Outcome) -> tuple[Exit, str]:
     if not math.isfinite(stock.gradient_norm):
         return Exit.INCONCLUSIVE, "NOTHING PROVED: stock TRL's own gradient is not finite. Try a wider --dtype."
+    conclusion = f"MATCH: the patched run makes stock TRL's update, within {stock.precision} rounding."
     if not verdict.within(patched.differences[STOCK], verdict.LIMITS[stock.precision]):
-        return _ask_referee(job, folder)
+        code, conclusion = _ask_referee(job, folder)
+        if code != Exit.OK:
+            return code, conclusion
     if patched.status.backend is None:
         reason = patched.status.features["head"].reason
         return Exit.INCONCLUSIVE, f"NOTHING PROVED: the patched run fell back to TRL's own scoring ({reason})."
@@ -130,7 +133,7 @@ def _judge(job: Job, folder: Path, stock: Outcome, patched: Outcome) -> tuple[Ex
         return Exit.INCONCLUSIVE, "NOTHING PROVED about gradients: both are zero. A group's rewards must differ."
     off = [name for name, feature in patched.status.features.items() if not feature.active]
     unproved = f" This proves nothing about what did not run: {', '.join(off)}." if off else ""
-    return Exit.OK, f"MATCH: the patched run makes stock TRL's update, within {stock.precision} rounding.{unproved}"
+    return Exit.OK, conclusion + unproved
 
 
 def _ask_referee(job: Job, folder: Path) -> tuple[Exit, str]:

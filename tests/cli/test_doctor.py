@@ -39,7 +39,7 @@ def test_with_nothing_installed_and_bad_flags_it_names_each_problem(tmp_path):
     ("source", "cause"),
     [
         ("raise OSError('libcudnn.so is missing')", "(OSError: libcudnn.so is missing)"),
-        ("import os; os.kill(os.getpid(), 9)", "crashes Python with signal 9"),
+        ("import os; os.kill(os.getpid(), 9)", "ended by signal 9"),
     ],
 )
 def test_a_broken_and_old_torch(tmp_path, source, cause):
@@ -50,6 +50,15 @@ def test_a_broken_and_old_torch(tmp_path, source, cause):
     assert done.returncode == 1
     assert ("Upgrade to 2.5" in too_old, "PATCHER_CHUNK_MB" in flag, "has no GRPOTrainer" in trl) == (True,) * 3
     assert cause in torch
+
+
+def test_on_an_old_torch_trl_is_left_untouched(tmp_path):
+    write_package(tmp_path, "torch", version="2.4.1")
+    write_package(tmp_path, "trl")
+    write_package(tmp_path / "trl", "trainer")
+    (tmp_path / "trl" / "trainer" / "grpo_trainer.py").touch()
+    done = run([sys.executable, "-c", "import patcher, trl.trainer.grpo_trainer"], **in_front(tmp_path))
+    assert (done.returncode, "left untouched: torch 2.4.1 is too old" in done.stderr) == (0, True), done.stderr
 
 
 def test_a_trl_that_does_not_import_and_kernels_that_do_not_load(tmp_path):

@@ -36,7 +36,7 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
     if Version(trl.__version__).release < (0, 17):  # Each micro-batch holds whole groups.
         batch_size = max(batch_size, 2)
         groups = [with_fewer_completions(group, batch_size) for group in groups]
-    settings = {"gradient_checkpointing": True, "max_completion_length": 1024} | job.settings
+    settings: dict[str, Any] = {"gradient_checkpointing": True, "max_completion_length": 1024} | job.settings
     trainer = replaying_trainer(
         model,
         tokenizer,
@@ -46,7 +46,7 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
         gradient_accumulation_steps=len(groups) * len(groups[0].completions) // batch_size,
         max_steps=STEPS,
         learning_rate=0.0,
-        use_cpu=job.device == "cpu",
+        use_cpu=job.device == "cpu" or not _has_accelerator(),
         bf16=precision == "bfloat16" and not in_float32,
         **settings,
     )
@@ -56,6 +56,11 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
         for each in filter(None, (trainer.model, trainer.ref_model)):
             each.float()
     return trainer, precision
+
+
+def _has_accelerator() -> bool:
+    kinds = [getattr(torch, kind) for kind in ("cuda", "mps", "xpu", "npu", "hpu") if hasattr(torch, kind)]
+    return any(kind.is_available() for kind in kinds)
 
 
 def _with_adapter(model: Any, job: Job) -> Any:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from patcher._cli.crashes import cause_of
 from patcher._cli.verifying.job import PATCHED, Job, Outcome
 
 OUT_OF_MEMORY = 75
@@ -17,7 +18,7 @@ _LEFT_OUT = ("PATCHER_SEQUENCE_PARALLEL", "PATCHER_GENERATION_STEPS", "RANK", "L
 
 
 class TrialFailed(Exception):
-    """Its message is the end of what the trial printed."""
+    """Its message is the cause."""
 
     def __init__(self, message: str, *, out_of_memory: bool, was_training: bool) -> None:
         super().__init__(message)
@@ -35,11 +36,11 @@ def launch(who: str, job: Job, folder: Path) -> Outcome:
         command, env=_environment(who, job), stdin=subprocess.DEVNULL, stdout=sys.__stderr__, stderr=subprocess.PIPE
     )
     if done.returncode != 0:
-        lines = done.stderr.decode(errors="replace").strip().splitlines()[-_LINES_OF_LOG:]
-        if done.returncode < 0:
-            lines.append(f"The process was ended by signal {-done.returncode}.")
-        out_of_memory = done.returncode in (OUT_OF_MEMORY, _KILLED)
-        raise TrialFailed("\n".join(lines), out_of_memory=out_of_memory, was_training=(folder / "training").exists())
+        was_training = (folder / "training").exists()
+        # A failure to load is the input's fault, and one line says it. One in training needs its traceback.
+        log = "\n".join(done.stderr.decode(errors="replace").strip().splitlines()[-_LINES_OF_LOG:])
+        message = log if was_training and done.returncode > 0 else cause_of(done)
+        raise TrialFailed(message, out_of_memory=done.returncode in (OUT_OF_MEMORY, _KILLED), was_training=was_training)
     outcome: Outcome = pickle.loads((folder / "outcome").read_bytes())
     return outcome
 
