@@ -1,0 +1,57 @@
+"""The sweep's results, as docs/models.md shows them."""
+
+import re
+from collections import defaultdict
+from importlib.metadata import version
+
+from tests.support.stacks import ROOT
+
+PAGE = ROOT / "docs" / "models.md"
+_START, _END = "<!-- `make sweep` writes from here -->\n", "<!-- to here -->\n"
+_HEADS = ("fused", "own logits, in chunks", "own logits, whole", "TRL's")
+
+
+def head_of(outcome):
+    head = outcome.features["head"]
+    if head.active:
+        return _HEADS["own logits" in head.reason]
+    return _HEADS[2 if outcome.ours else 3]
+
+
+def row_of(outcome):
+    """The cells of the table's row that lists this family."""
+    packing, sharing = outcome.features["packing"], outcome.features["sharing"]
+    reasons = [outcome.features["head"].reason.rpartition("since ")[2]]
+    reasons += [each.reason for each in (packing, sharing) if not each.active and "needs the" not in each.reason]
+    # Without the details that would give each family a row of its own.
+    reasons = [re.sub(r" \(\w+Error: .*| a transformers\S+,", "", each, flags=re.DOTALL) for each in reasons if each]
+    return head_of(outcome), *("yes" if each.active else "no" for each in (packing, sharing)), "; ".join(reasons)
+
+
+def write(outcomes):
+    """`outcomes` has, for each family, that with its default attention first."""
+    rows, not_built = defaultdict(list), defaultdict(list)
+    for family, (outcome, *_) in outcomes.items():
+        if outcome.not_built:
+            not_built[outcome.not_built.split(". ")[0].replace("|", "/")].append(f"`{family}`")
+        else:
+            rows[row_of(outcome)].append(f"`{family}`")
+    built = [each for runs in outcomes.values() for each in runs if each.errors]
+    largest = {name: max(each.errors[name] for each in built) for name in built[0].errors}
+    order = sorted(rows, key=lambda row: (_HEADS.index(row[0]), row[1] == "no", row[2] == "no", -len(rows[row])))
+    lines = [
+        f"With transformers {version('transformers')} and TRL {version('trl')}, {sum(map(len, rows.values()))} of"
+        f" {len(outcomes)} model types can be built tiny. The largest relative error is",
+        f"{largest['logprobs']:.0e} in log-probabilities, {largest['entropy']:.0e} in entropies and"
+        f" {largest['gradient']:.0e} in gradients.",
+        "",
+        "| head | `packing` | `sharing` | why not more | model types |",
+        "|---|---|---|---|---|",
+        *(f"| {' | '.join(row)} | {' '.join(rows[row])} |" for row in order),
+        "",
+        "| not built, so not checked | what transformers says |",
+        "|---|---|",
+        *(f"| {' '.join(families)} | {reason} |" for reason, families in not_built.items()),
+    ]
+    before, _, rest = PAGE.read_text().partition(_START)
+    PAGE.write_text(before + _START + "\n" + "\n".join(lines) + "\n\n" + _END + rest.partition(_END)[2])
