@@ -1,0 +1,72 @@
+"""One release of each kind trains as stock does, and the transforms fit them all. `make matrix` trains them all."""
+
+import ast
+import json
+import re
+
+import pytest
+
+from patcher.transforms import identify, rewrite
+from patcher.transforms._identify import TESTED
+from tests.matrix.__main__ import PAGE, line_of, with_table
+from tests.matrix.check import Row, check_release
+from tests.matrix.fingerprints import MODULES, releases_with
+from tests.support.stacks import ALL_RELEASES, EARLIER_PATCHES, trl_source
+
+KINDS = {
+    "0.16.1": "the loss in compute_loss",
+    "0.18.2": "a bare tensor, and the reference scored in the loss",
+    "0.26.2": "two values, and a tool mask only with tools",
+    "1.9.2": "three values, and luspo counts padding",
+    "1.14.2": "a dispatching method",
+    "1.20.0": "a fused head",
+}
+_EDITED = {"__init__", "compute_loss", "_compute_loss", "_prepare_inputs", "_full_logits_logps"}
+_EDITED |= {"_get_per_token_logps", "_get_per_token_logps_and_entropies"}
+
+
+@pytest.mark.parametrize("version", KINDS)
+def test_a_release_of_each_kind_trains_as_stock_does(forks, version):
+    assert check_release(forks, version).features >= {"head", "native", "packing", "sharing", "skipping"}
+
+
+def methods(source):
+    (trainer,) = [node for node in ast.parse(source).body if getattr(node, "name", "") == "GRPOTrainer"]
+    return {node.name: node for node in trainer.body if isinstance(node, ast.FunctionDef)}
+
+
+def simple_statements(method):
+    return {ast.unparse(node) for node in ast.walk(method) if isinstance(node, ast.Assign | ast.AugAssign | ast.Expr)}
+
+
+@pytest.mark.parametrize("version", ALL_RELEASES)
+def test_the_transforms_fit_and_keep_signatures_other_methods_and_the_loss(version):
+    source = trl_source(version)
+    identity = identify(source, version, trl_source(version, "trainer/utils"))
+    assert identity == ("GRPOTrainer", version, (), "")
+    rewritten = rewrite(source, identity)
+    assert rewritten.count("_replacements.score(") == rewritten.count("_replacements.returned_mask(") == 1
+    before, after = methods(source), methods(rewritten)
+    assert list(after) == list(before)
+    for name, method in before.items():
+        kept = [method.args, *method.decorator_list] if name in _EDITED else [method]
+        now = [after[name].args, *after[name].decorator_list] if name in _EDITED else [after[name]]
+        assert list(map(ast.dump, now)) == list(map(ast.dump, kept)), name
+    loss = "_compute_loss" if "_compute_loss" in before else "compute_loss"
+    gone = simple_statements(before[loss]) - simple_statements(after[loss])
+    assert [line for line in gone if not re.search("_get_per_token_logps|num_iterations > 1", line)] == []
+
+
+def test_the_fingerprints_and_the_table_list_every_release():
+    tested = json.loads(TESTED.read_text())
+    for trainer in MODULES:
+        assert list(tested[trainer]) == releases_with(trainer, ALL_RELEASES + EARLIER_PATCHES)
+    assert re.findall(r"^\| (\d+\.\d+\.\d+) \|", PAGE.read_text(), re.MULTILINE) == list(tested["GRPOTrainer"])
+
+
+def test_writing_the_table_leaves_the_rest_of_the_page():
+    page = PAGE.read_text()
+    line = line_of(Row("9.9.9", "6.0", {"head", "native", "packing", "sharing"}, 2, 3e-6))
+    assert line == "| 9.9.9 | 6.0 | all but `batching`, `skipping` | 2 | 3e-06 |\n"
+    others = [each for each in page.splitlines(True) if not re.match(r"\| \d+\.\d+\.\d+ \|", each)]
+    assert [each for each in with_table(page, [line]).splitlines(True) if each != line] == others
