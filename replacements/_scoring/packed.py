@@ -41,7 +41,7 @@ def packed_feed(
         targets += row.completion
         destinations += range(row.number * completion_width, row.number * completion_width + len(row.completion))
     source, target, destination = torch.tensor([sources, targets, destinations], dtype=torch.long, device=device)
-    scope = packed_attention(inspected, layout, split=group and Split(group, len(layout.tokens)))
+    scope = packed_attention(inspected, layout, split=None if group is None else Split(group, len(layout.tokens)))
     return Feed(
         layout.model_inputs(device), torch.zeros_like(source), source - len(layout.tokens), target, destination, scope
     )

@@ -50,7 +50,7 @@ def _take_turns(trainer: Any, model: nn.Module, whole: Callable[[], Tensor], tur
         group = group_for(trainer, inspect_for(trainer, model, device, {}), device)
     except StepAside as reason:
         raise _status.broken_promise(str(reason)) from None
-    losses = []
+    losses: list[Tensor] = []
 
     def prepare(inputs: Any) -> Any:
         interception.close()
