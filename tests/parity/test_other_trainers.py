@@ -183,7 +183,7 @@ def train_with_liger():
     return train_each([Scenario(config, customise=switch_liger_on) for config in ({"max_steps": 1}, OFF_POLICY)])
 
 
-@pytest.mark.parametrize("version", [OLD, "1.13.0"])
+@pytest.mark.parametrize("version", [OLD, "1.13.0", "1.14.2"])
 def test_ligers_loss_runs_alone_and_the_status_says_so(forks, version):
     for patched, stock in zip(*forks.both(version, train_with_liger), strict=True):
         assert_same_update(patched, stock, tolerance=0)
