@@ -59,6 +59,8 @@ def require_known_engine(trainer: Any) -> None:
     if kind == "FSDP":
         if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
             raise StepAside("the model is sharded by FSDP1. Use FSDP2")
+        if type(trainer.ref_model).__name__ == "FullyShardedDataParallel":
+            raise StepAside("this release of TRL shards the reference model with FSDP1")
     elif kind == "DEEPSPEED":
         _require_plain_zero(accelerator.state.deepspeed_plugin.deepspeed_config)
     else:

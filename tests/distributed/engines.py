@@ -41,7 +41,10 @@ class Fsdp2(Ddp):
         # accelerate shards only on GPUs. With `use_cpu` it would silently run DDP.
         backend = ("gloo", DistributedType.MULTI_GPU)
         self.enter_context(mock.patch.object(PartialState, "_prepare_backend", return_value=backend))
-        self.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"))
+        # transformers 4 leaves the version and the policy to the launcher's variables.
+        launcher = {"FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
+        launcher["FSDP_RESHARD_AFTER_FORWARD"] = "true"
+        self.enter_context(mock.patch.dict(os.environ, launcher, ACCELERATE_TORCH_DEVICE="cpu"))
         settings = {"version": 2, "reshard_after_forward": True, "cpu_ram_efficient_loading": False}
         self.config = {"use_cpu": False, "fsdp": True, "fsdp_config": settings | self.options}
         return self
@@ -50,7 +53,7 @@ class Fsdp2(Ddp):
         from torch.distributed.fsdp import FSDPModule
 
         assert isinstance(trainer.model_wrapped, FSDPModule)
-        assert sum(isinstance(module, FSDPModule) for module in trainer.model.modules()) > 2
+        assert sum(isinstance(module, FSDPModule) for module in trainer.model.modules()) > 1
         assert trainer.ref_model is None or isinstance(trainer.ref_model, FSDPModule)
 
     def whole(self, parameter):

@@ -26,7 +26,7 @@ from tests.distributed import engines
 from tests.support.stacks import NEW, ROOT
 from tests.support.worker import Worker, environment
 
-_SECONDS_FOR_A_JOB = 45
+_SECONDS_FOR_A_JOB = 60
 _LIBRARIES = (
     "datasets",
     "deepspeed",

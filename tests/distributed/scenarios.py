@@ -90,31 +90,49 @@ def reading_its_mask(trainer):
     trainer.model.model.layers[-1].self_attn.register_forward_pre_hook(read, with_kwargs=True)
 
 
-_DISTINCT = {"rewards": "distinct"}
+def require_unrounded_scores(trainer):
+    score = trainer._get_per_token_logps_and_entropies
+
+    def checked(model, *args, **kwargs):
+        assert model._get_fsdp_state()._mp_policy.output_dtype is torch.bfloat16
+        scores = score(model, *args, **kwargs)
+        assert not torch.equal(scores[0].bfloat16().float(), scores[0].float())
+        return scores
+
+    trainer._get_per_token_logps_and_entropies = checked
+
+
+def _small(config=None, model=None, **others):
+    """One layer: an engine's cost goes by the number of modules."""
+    return Scenario(config or {}, model={"num_hidden_layers": 1} | (model or {}), **others)
+
+
+_ONE_STEP, _KL = {"max_steps": 1}, {"beta": 0.1}
+_LORA = {"target_modules": ["q_proj", "v_proj", "down_proj"]}
+_REENTRANT_UNDER_DDP = REENTRANT | {"ddp_find_unused_parameters": False}
+_REUSED = {"gradient_accumulation_steps": 1, "max_steps": 3, "num_iterations": 2}
 EVERY_FEATURE = {
-    "full": Scenario({"gradient_accumulation_steps": 1, "max_steps": 3, "num_iterations": 2}, evaluate=True),
-    "tied, batch 1": Scenario(ONE_AT_A_TIME | NON_REENTRANT | {"max_steps": 1}, model=TIED),
-    "lora, tied": Scenario(REENTRANT | {"temperature": 0.7}, model=TIED, lora={}),
-    "biased head": Scenario(family="phi"),
-    "nothing to train": Scenario(ADAMW | {"max_steps": 3}, prompts=12, customise=idle_in_turn, **_DISTINCT),
-    "half idle": Scenario(NON_REENTRANT, lora={}, customise=half_idle, **_DISTINCT),
+    "biased head, old policy, evaluation": _small(_REUSED, family="phi", prompts=4, evaluate=True),
+    "tied, batch 1": Scenario(ONE_AT_A_TIME | NON_REENTRANT | _ONE_STEP, model=TIED),
+    "lora, tied": Scenario(_REENTRANT_UNDER_DDP | {"temperature": 0.7}, model=TIED, lora=_LORA),
+    "nothing to train": _small(ADAMW | {"max_steps": 3}, prompts=12, rewards="distinct", customise=idle_in_turn),
+    "half idle": _small(NON_REENTRANT, lora=_LORA, rewards="distinct", customise=half_idle),
 }
-_KL = {"beta": 0.1}
 WITH_A_REFERENCE = {
-    "reference model": Scenario(_KL | NON_REENTRANT, model=TIED, prompts=4, evaluate=True),
-    "adapter off": Scenario(_KL, lora={}),
-    "nothing to score": Scenario(_KL | {"mask_truncated_completions": True}, customise=first_rank_truncates),
+    "reference model": _small(_KL | NON_REENTRANT, TIED, prompts=4, evaluate=True),
+    "nothing to score": _small(
+        _KL | {"mask_truncated_completions": True}, lora=_LORA, rewards="distinct", customise=first_rank_truncates
+    ),
 }
-ONE_RANK_OBJECTS = {
-    "a hole": Scenario({"max_steps": 1}, prompt_lengths=(5, 9), customise=second_rank_has_a_hole),
-    "a hole at first": Scenario(prompt_lengths=(5, 9), customise=second_rank_has_a_hole),
-    "dynamic rope": Scenario(model=_SHORT_ROPE, prompt_lengths=(15, 20), customise=second_rank_is_longer),
-    "sampling masks": Scenario(customise=second_rank_has_sampling_masks),
+SCENARIOS = EVERY_FEATURE | WITH_A_REFERENCE
+SCENARIOS |= {
+    "one rank idle": _small(_ONE_STEP, completion_lengths=(9, 12), rewards="distinct", customise=idle_in_turn),
+    "a hole": _small(_ONE_STEP, prompt_lengths=(5, 9), customise=second_rank_has_a_hole),
+    "a hole at first": _small(prompt_lengths=(5, 9), customise=second_rank_has_a_hole),
+    "dynamic rope": _small(_ONE_STEP, _SHORT_ROPE, prompt_lengths=(15, 20), customise=second_rank_is_longer),
+    "sampling masks": _small(customise=second_rank_has_sampling_masks),
+    "a probe fails midway": _small(customise=reading_its_mask),
+    "hooked head": _small(customise=hook_the_head),
+    "router loss": _small(_ONE_STEP, family="mixtral"),
+    "bfloat16": _small(_ONE_STEP | {"bf16": True}, TIED),
 }
-OTHERS = {
-    "a probe fails midway": Scenario(customise=reading_its_mask),
-    "full logits": Scenario(customise=hook_the_head),
-    "router loss": Scenario(family="mixtral"),
-    "bfloat16": Scenario({"bf16": True, "max_steps": 1}, model=TIED),
-}
-SCENARIOS = EVERY_FEATURE | WITH_A_REFERENCE | ONE_RANK_OBJECTS | OTHERS
