@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from replacements._engines.engine import Engine
-from replacements._step_aside import StepAside
+from replacements._step_aside import OwnLogits, StepAside
 
 _Choice = TypeVar("_Choice")
 
@@ -45,8 +45,11 @@ def _in_company(engine: Engine) -> bool:
 
 
 def _raise_if_only_some(reason: StepAside | None) -> None:
-    refuser, some_accept = largest([dist.get_rank() if reason else -1, reason is None])
-    if refuser >= 0 and some_accept:
+    """Where the ranks differ, the gravest reason holds for all."""
+    gravity = 0 if reason is None else 1 if isinstance(reason, OwnLogits) else 2
+    gravest, mildest = largest([gravity * dist.get_world_size() + dist.get_rank(), -gravity])
+    gravest, refuser = divmod(gravest, dist.get_world_size())
+    if gravest != -mildest:
         shared: list[Any] = [type(reason), str(reason)]
         dist.broadcast_object_list(shared, refuser, device=_device())
         kind, text = shared

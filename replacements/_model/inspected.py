@@ -69,7 +69,19 @@ def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
 
 
 def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, FusedHead | OwnHead | str]:
-    model = unwrapped(wrapped)
+    model, engine = unwrapped(wrapped), engine_of(wrapped)
+    try:
+        # A logging tool may have hooked the model on one rank only.
+        linear = agreed(engine, lambda: _usable_head(model))
+        rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
+    except OwnLogits as reason:
+        if engine.joint_backward:  # Each chunk would be a call of the head, and ranks differ in chunks.
+            return model, str(reason)
+        return model, _own_head(model, device, str(reason))
+    return model, FusedHead(linear, rule)
+
+
+def _usable_head(model: nn.Module) -> nn.Linear:
     if isinstance(model, nn.DataParallel):
         raise StepAside("the model is in a DataParallel wrapper. Launch one process for each GPU instead")
     if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
@@ -78,15 +90,9 @@ def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, Fus
         raise StepAside("the model has forward hooks, which may read its logits")
     if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
         raise StepAside("activated LoRA looks for its tokens in the very rows that TRL passes")
-    try:
-        linear = plain_head(model)
-        sharding.require_head_in_reach(model, linear)
-        rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
-    except OwnLogits as reason:
-        if engine_of(wrapped).joint_backward:  # Each chunk would be a call of the head, and ranks differ in chunks.
-            return model, str(reason)
-        return model, _own_head(model, device, str(reason))
-    return model, FusedHead(linear, rule)
+    linear = plain_head(model)
+    sharding.require_head_in_reach(model, linear)
+    return linear
 
 
 def _own_head(model: nn.Module, device: torch.device, reason: str) -> OwnHead | str:

@@ -64,13 +64,13 @@ def _check(trainer: Any, buffered: list[_Inputs]) -> None:
         inspected = inspect_for(trainer, trainer.model, prompt_ids.device, optional)
     except StepAside:
         raise StepAside("needs the feature head") from None
-    require_stock(trainer, *STEP_METHODS)
-    loss_terms.require_free_grouping(trainer, len(prompt_ids))
-    loss_terms.require_plain_accumulation(trainer)
     width = prompt_ids.size(1) + max(inputs["completion_ids"].size(1) for inputs in buffered)
     if reason := why_padding_stays(inspected, width, prompt_ids.device):
         raise StepAside(reason)
-    # Last, since this differs between ranks, and all of them have to reach the probes above.
+    # Every rank has to reach the probes above. From here on a rank may decide alone: it only reorders its own rows.
+    require_stock(trainer, *STEP_METHODS)
+    loss_terms.require_free_grouping(trainer, len(prompt_ids))
+    loss_terms.require_plain_accumulation(trainer)
     if any(inputs.get("pixel_values") is not None for inputs in buffered):
         raise StepAside("the batch has images")
 

@@ -77,6 +77,24 @@ def second_rank_has_sampling_masks(trainer):
     _change_batches(trainer, change)
 
 
+def first_rank_is_watched(trainer):
+    """As by a logging tool. The hook on the head alone would not have made us step aside."""
+    hook_the_head(trainer)
+    if trainer.accelerator.process_index == 0:
+        trainer.model.register_forward_hook(lambda *ignored: None)
+
+
+def first_rank_has_a_callback(trainer):
+    from transformers import TrainerCallback
+
+    class Watch(TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            pass
+
+    if trainer.accelerator.process_index == 0:
+        trainer.add_callback(Watch())
+
+
 def hook_the_head(trainer):
     trainer.model.get_output_embeddings().register_forward_hook(lambda *ignored: None)
 
@@ -132,6 +150,8 @@ SCENARIOS |= {
     "dynamic rope": _small(_ONE_STEP, _SHORT_ROPE, prompt_lengths=(15, 20), customise=second_rank_is_longer),
     "sampling masks": _small(customise=second_rank_has_sampling_masks),
     "a probe fails midway": _small(customise=reading_its_mask),
+    "watched": _small(_ONE_STEP, customise=first_rank_is_watched),
+    "a callback": _small(_ONE_STEP, customise=first_rank_has_a_callback),
     "hooked head": _small(customise=hook_the_head),
     "router loss": _small(_ONE_STEP, family="mixtral"),
     "bfloat16": _small(_ONE_STEP | {"bf16": True}, TIED),

@@ -34,6 +34,9 @@ _WHERE = {
     "a hole at first": ["fsdp2", "zero3"],
     "dynamic rope": ["fsdp2"],
     "a probe fails midway": ["fsdp2", "zero3"],
+    "sampling masks": JOINT,
+    "watched": ["ddp", "fsdp2"],
+    "a callback": ["fsdp2"],
     "router loss": ["fsdp2"],
     "bfloat16": JOINT,
 }
@@ -132,13 +135,27 @@ def test_the_probes_wait_for_a_batch_that_every_rank_can_pack(engine):
         assert_parity(patched, stock)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", _WHERE["sampling masks"])
 def test_one_rank_needs_trls_own_scoring_for_a_step(engine):
-    for rank, (patched, stock) in enumerate(runs(engine, "sampling masks")):
+    for patched, stock in runs(engine, "sampling masks"):
         assert_same_update(patched, stock)
-        fell_back = engine in JOINT or rank == 1
-        assert patched.stock_scoring_calls == fell_back * stock.stock_scoring_calls // 2
-        assert any("sampling_mask" in warning for warning in patched.warnings) == fell_back
+        assert patched.stock_scoring_calls == stock.stock_scoring_calls // 2 > 0
+        assert any("sampling_mask" in warning for warning in patched.warnings)
+
+
+@pytest.mark.parametrize("engine", _WHERE["watched"])
+def test_hooks_on_one_rank_only(engine):
+    for rank, (patched, stock) in enumerate(runs(engine, "watched")):
+        assert_same_update(patched, stock)
+        fell_back = engine != "ddp" or rank == 0
+        assert patched.stock_scoring_calls == fell_back * stock.stock_scoring_calls
+        assert ("forward hooks" in patched.status.features["head"].reason) == fell_back
+
+
+@pytest.mark.parametrize("engine", _WHERE["a callback"])
+def test_a_rank_may_keep_its_order_while_another_regroups(engine):
+    for rank, (patched, stock) in enumerate(runs(engine, "a callback")):
+        assert_parity(patched, stock, on=FEATURES if rank else FEATURES - {"batching"})
 
 
 @pytest.mark.parametrize("engine", _WHERE["a probe fails midway"])
