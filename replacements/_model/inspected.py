@@ -64,18 +64,19 @@ def takes(model: nn.Module, argument: str) -> bool:
 
 def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
     """Raises StepAside if only TRL can score with this model."""
-    model, head = check_head(wrapped, device)
+    model, head = check_head(wrapped, device, engine_of(wrapped))
     return Inspected(wrapped, model, head, list(model.modules()))
 
 
-def check_head(wrapped: nn.Module, device: torch.device) -> tuple[nn.Module, FusedHead | OwnHead | str]:
-    model, engine = unwrapped(wrapped), engine_of(wrapped)
+def check_head(wrapped: nn.Module, device: torch.device, caller: Engine) -> tuple[nn.Module, FusedHead | OwnHead | str]:
+    """`caller` is the engine of the model that is about to score, which says whether the other ranks are here too."""
+    model = unwrapped(wrapped)
     try:
         # A logging tool may have hooked the model on one rank only.
-        linear = agreed(engine, lambda: _usable_head(model))
+        linear = agreed(caller, lambda: _usable_head(model))
         rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
     except OwnLogits as reason:
-        if engine.joint_backward:  # Each chunk would be a call of the head, and ranks differ in chunks.
+        if engine_of(wrapped).joint_backward:  # Each chunk would be a call of the head, and ranks differ in chunks.
             return model, str(reason)
         return model, _own_head(model, device, str(reason))
     return model, FusedHead(linear, rule)

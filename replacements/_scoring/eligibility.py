@@ -36,7 +36,7 @@ def inspect_for(trainer: Any, model: nn.Module, device: torch.device, optional: 
     # All passes are ours, or none: where TRL's scores are wrong, a ratio of ours to theirs would not be 1.
     for other in (trainer.model_wrapped, trainer.ref_model):
         if other is not None and other is not model:
-            check_head(other, device)
+            check_head(other, device, engine_of(model))
     inspected = inspect_model(model, device)
     if getattr(trainer, "aux_loss_enabled", False) and release.router_loss_is_the_models_own(trainer):
         require_mixtrals_loss(inspected.model, device)

@@ -35,7 +35,7 @@ _WHERE = {
     "dynamic rope": ["fsdp2"],
     "a probe fails midway": ["fsdp2", "zero3"],
     "sampling masks": JOINT,
-    "watched": ["ddp", "fsdp2"],
+    "watched": ["ddp", "zero2", "fsdp2"],
     "a callback": ["fsdp2"],
     "router loss": ["fsdp2"],
     "bfloat16": JOINT,
@@ -155,7 +155,8 @@ def test_hooks_on_one_rank_only(engine):
 @pytest.mark.parametrize("engine", _WHERE["a callback"])
 def test_a_rank_may_keep_its_order_while_another_regroups(engine):
     for rank, (patched, stock) in enumerate(runs(engine, "a callback")):
-        assert_parity(patched, stock, on=FEATURES if rank else FEATURES - {"batching"})
+        assert_same_update(patched, stock)
+        assert FEATURES - active_features(patched) == (set() if rank else {"batching"})
 
 
 @pytest.mark.parametrize("engine", _WHERE["a probe fails midway"])
