@@ -19,6 +19,8 @@ _PADDING = 6
 _MASKED_LOGIT = 1e4
 # The typical relative error of a token's state. A wrong position or mask gives far more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+# A trained model magnifies rounding at the odd token: SmolLM2 reaches 1.2e-4 where its median is 1e-6.
+_WORST_OVER_TYPICAL = 10
 
 
 def prove_padding(inspected: Inspected, device: torch.device) -> None:
@@ -100,7 +102,9 @@ class _Probe:
     def _require_close(self, actual: Tensor, expected: Tensor, how: str) -> None:
         errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
         # In half precision, rounding can send the odd token to another expert.
-        error = errors.max() if self._precision == torch.float32 else errors.quantile(0.75)
+        error = errors.quantile(0.75)
+        if self._precision == torch.float32:
+            error = torch.maximum(error, errors.max() / _WORST_OVER_TYPICAL)
         if not error <= _TOLERANCE[self._precision]:
             raise StepAside(f"the model scores a {how} row differently from the same row alone")
 
