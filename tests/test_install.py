@@ -6,6 +6,7 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -46,11 +47,11 @@ def describe(clean):
     return clean.run(clean.python, "-c", _DESCRIBE).strip()
 
 
-def assert_it_trains_on_the_compiled_back_end(clean):
+def train(clean):
     shutil.copytree(ROOT / "tests" / "support", clean.folder / "support" / "tests" / "support")
     (clean.folder / "train.py").write_text(_TRAIN)
     command = [clean.folder / "bin" / "grpo-patcher", "run", "train.py", clean.site]
-    assert "trained on cpu" in clean.run(*command, PATCHER_STRICT="1", CUDA_VISIBLE_DEVICES="")
+    return clean.run(*command, PATCHER_STRICT="1", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +73,34 @@ def path_without_nvcc(links):
     return str(links)
 
 
+def install_from_git_and_train(sdist, tmp_path):
+    required("nvcc")
+    clean = CleanEnvironment(tmp_path / "environment")
+    with tarfile.open(sdist) as archive:  # The working tree, less what git ignores, whether or not it is committed.
+        archive.extractall(tmp_path, filter="data")
+    repository = tmp_path / sdist.name.removesuffix(".tar.gz")
+    (repository / "PKG-INFO").unlink()
+    git = [required("git"), "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--message", "All"]):
+        clean.run(*git, *arguments, GIT_CONFIG_GLOBAL=os.devnull)
+
+    too_new = tmp_path / "g++"
+    too_new.write_text(f'#!/bin/sh\nexec {required("g++")} -U__GNUC__ -D__GNUC__=99 "$@"\n')
+    too_new.chmod(0o755)
+    unoptimised = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CUDAARCHS": "90"}  # To save time.
+    clean.pip("install", "--no-build-isolation", f"git+{repository.as_uri()}", CUDAHOSTCXX=str(too_new), **unoptimised)
+    return describe(clean), train(clean)
+
+
 @pytest.fixture(scope="module")
-def wheel_and_log(sdist, tmp_path_factory):
+def from_git(sdist, tmp_path_factory):
+    """Runs beside the wheel's build, since most of either uses one core."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(install_from_git_and_train, sdist, tmp_path_factory.mktemp("git"))
+
+
+@pytest.fixture(scope="module")
+def wheel_and_log(sdist, from_git, tmp_path_factory):
     """Built as pip does by default, in isolation, on a machine without a CUDA toolkit."""
     required("g++")
     folder = tmp_path_factory.mktemp("wheel")
@@ -93,7 +120,7 @@ def test_a_wheel_from_the_sdist_has_cuda_kernels_without_a_toolkit_and_trains(wh
     clean = CleanEnvironment(tmp_path)
     clean.pip("install", "--no-index", wheel)
     assert describe(clean) == "True True CUDA 13.0 for sm_90 and PTX"
-    assert_it_trains_on_the_compiled_back_end(clean)
+    assert "trained on cpu" in train(clean)
 
 
 def test_installing_leaves_the_users_libraries_alone_however_old(wheel_and_log, tmp_path):
@@ -109,25 +136,11 @@ def test_installing_leaves_the_users_libraries_alone_however_old(wheel_and_log, 
     assert all(record.exists() for record in records)
 
 
-def test_from_a_git_url_with_a_compiler_that_nvcc_rejects_it_trains_on_the_cpu_kernels(sdist, tmp_path):
-    required("nvcc")
-    clean = CleanEnvironment(tmp_path / "environment")
-    with tarfile.open(sdist) as archive:  # The working tree, less what git ignores, whether or not it is committed.
-        archive.extractall(tmp_path, filter="data")
-    repository = tmp_path / sdist.name.removesuffix(".tar.gz")
-    (repository / "PKG-INFO").unlink()
-    git = [required("git"), "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for arguments in (["init"], ["add", "."], ["commit", "--message", "All"]):
-        clean.run(*git, *arguments, GIT_CONFIG_GLOBAL=os.devnull)
-
-    too_new = tmp_path / "g++"
-    too_new.write_text(f'#!/bin/sh\nexec {required("g++")} -U__GNUC__ -D__GNUC__=99 "$@"\n')
-    too_new.chmod(0o755)
-    clean.pip("install", "--no-build-isolation", f"git+{repository.as_uri()}", CUDAHOSTCXX=str(too_new), CUDAARCHS="90")
-    description = describe(clean)
+def test_from_a_git_url_with_a_compiler_that_nvcc_rejects_it_trains_on_the_cpu_kernels(from_git):
+    description, training = from_git.result()
     assert description.startswith("True False ")
     assert "unsupported GNU version" in description
-    assert_it_trains_on_the_compiled_back_end(clean)
+    assert "trained on cpu" in training
 
 
 @pytest.mark.parametrize(
