@@ -191,6 +191,8 @@ def _model_and_adapter(name: str) -> tuple[str, str | None]:
         raise Stop(Exit.BAD_INPUT, f"{name!r} is neither a folder nor the name of a model")
     config = Path(name, "adapter_config.json")
     if not config.is_file():
+        if Path(name).is_dir() and not Path(name, "config.json").is_file():
+            raise Stop(Exit.BAD_INPUT, f"the folder {name} holds no model: it has no config.json")
         return name, None
     try:
         base = json.loads(config.read_bytes())["base_model_name_or_path"]

@@ -227,6 +227,7 @@ def test_the_verdict(monkeypatch, capsys, precision, gradient_norm, from_stock, 
     [
         ([], "name one model"),
         (["./no/such/folder"], "neither a folder nor the name of a model"),
+        ([str(Path(__file__).parent)], "it has no config.json"),
         (["model", "--rollouts", str(Path(__file__))], "line 1: it is not JSON"),
         (["model", "--batch-size", "3"], "does not divide"),
         (["model", "--groups", "0"], "at least 1"),
