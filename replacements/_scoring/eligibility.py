@@ -11,9 +11,9 @@ from replacements._engines.engine import engine_of, require_known_engine
 from replacements._model import traits
 from replacements._model.inspected import Inspected, check_head, inspect_model
 from replacements._model.own_head import OwnHead
-from replacements._scoring import extras
-from replacements._scoring.router_loss import require_mixtrals_loss
-from replacements._scoring.support import SAMPLING_MASK, takes_sampling_masks
+from replacements._passes import extras
+from replacements._passes.router_loss import require_mixtrals_loss
+from replacements._passes.sampling_masks import SAMPLING_MASK, takes_sampling_masks
 from replacements._step_aside import StepAside
 from replacements._trainer import release
 from replacements._trainer.stock import LOSS_METHODS, require_stock

@@ -8,18 +8,19 @@ from torch import Tensor, nn
 
 from patcher import _flags
 from replacements._engines.agreement import on_every_rank
+from replacements._passes.batch import Batch
+from replacements._passes.extras import read_extras
+from replacements._passes.model_pass import ModelPass
+from replacements._passes.sampling_masks import SAMPLING_MASK, checked_support
+from replacements._reporting import savings
 from replacements._scoring.eligibility import ROUTER_LOSS, inspect_for
-from replacements._scoring.extras import read_extras
 from replacements._scoring.invariant import InvariantScorer, prove_invariance
-from replacements._scoring.model_pass import ModelPass
-from replacements._scoring.plan import Batch, make_plan
+from replacements._scoring.plan import make_plan
 from replacements._scoring.scorer import Scored, Scorer
 from replacements._scoring.scores import Scores, make_scores
-from replacements._scoring.support import SAMPLING_MASK, checked_support
 from replacements._sequence.scorer import split_scoring
 from replacements._step_aside import StepAside, leave_to_trl
-from replacements._trainer import savings
-from replacements._trainer.padding import why_padding_counts
+from replacements._trainer.padded_scores import why_padding_counts
 
 
 def score(

@@ -15,10 +15,11 @@ from replacements._packing.attention import chosen_attention
 from replacements._packing.record import Record
 from replacements._packing.rows import Tokens
 from replacements._packing.shelf import Shelf, Upcoming
-from replacements._scoring.model_pass import Feed, ModelPass, PassResult
-from replacements._scoring.packed import packed_feed
-from replacements._scoring.padded import padded_feed
-from replacements._scoring.plan import Batch, Plan
+from replacements._passes.batch import Batch
+from replacements._passes.model_pass import Feed, ModelPass, PassResult
+from replacements._passes.packed import packed_feed
+from replacements._passes.padded import padded_feed
+from replacements._scoring.plan import Plan
 from replacements._scoring.scorer import Scored, Scorer
 from replacements._step_aside import StepAside
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from replacements._engines.agreement import largest
-from replacements._scoring.model_pass import PassResult
-from replacements._scoring.plan import Batch
-from replacements._trainer import savings
+from replacements._passes.batch import Batch
+from replacements._passes.model_pass import PassResult
+from replacements._reporting import savings
 
 # A token with a gradient costs about three without one.
 _TRAINING_COST = 3

@@ -13,10 +13,10 @@ from replacements._model.inspected import Inspected, once, takes
 from replacements._model.own_head import OwnHead
 from replacements._packing import probe
 from replacements._packing.attention import chosen_attention
-from replacements._packing.rows import Row, unpad
+from replacements._packing.padding import why_padding_stays
+from replacements._packing.rows import Row
+from replacements._passes.batch import Batch
 from replacements._scoring.eligibility import read_by_its_own_loss, require_enabled
-from replacements._scoring.extras import NO_EXTRAS, Extras
-from replacements._scoring.padding import why_padding_stays
 from replacements._step_aside import StepAside
 from replacements._trainer import loss_terms
 from replacements._trainer.loss_call import current_loss_call
@@ -25,18 +25,6 @@ from replacements._trainer.window import Window, running_window
 
 _Choice = TypeVar("_Choice")
 _DROPOUT_NOTE = "dropout draws differ from TRL's, and have the same distribution"
-
-
-class Batch(NamedTuple):
-    input_ids: Tensor
-    attention_mask: Tensor
-    completion_width: int
-    extras: Extras = NO_EXTRAS
-    why_padding_counts: str | None = None
-    """If set, padded positions are scored too."""
-
-    def unpadded(self) -> list[Row]:
-        return unpad(self.input_ids, self.attention_mask, self.completion_width)
 
 
 class Plan(NamedTuple):

@@ -12,14 +12,15 @@ from replacements._model.swap import own_buffers
 from replacements._packing.record import Record
 from replacements._packing.rows import Row, Tokens
 from replacements._packing.shelf import Shelf, Upcoming
+from replacements._passes.batch import Batch
+from replacements._passes.model_pass import ModelPass, PassResult, feed_without_scores
+from replacements._passes.packed import packed_feed, recording_feed
+from replacements._passes.padded import padded_feed
+from replacements._passes.router_loss import router_loss
+from replacements._reporting import savings
 from replacements._scoring.lockstep import Lockstep
 from replacements._scoring.memory import free_memory, keep_freed_host_memory
-from replacements._scoring.model_pass import ModelPass, PassResult, feed_without_scores
-from replacements._scoring.packed import packed_feed, recording_feed
-from replacements._scoring.padded import padded_feed
-from replacements._scoring.plan import Batch, Plan
-from replacements._scoring.router_loss import router_loss
-from replacements._trainer import savings
+from replacements._scoring.plan import Plan
 
 # A recorded element takes up to 4 bytes, and its gradient 4 more.
 _BYTES_PER_ELEMENT = 8

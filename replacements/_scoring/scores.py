@@ -7,7 +7,7 @@ from torch import Tensor
 
 from patcher import _flags
 from replacements._trainer.loss_call import LossOutputs, current_loss_call
-from replacements._trainer.padding import why_padding_counts
+from replacements._trainer.padded_scores import why_padding_counts
 from replacements._trainer.release import rival
 
 

@@ -13,10 +13,10 @@ from replacements._model import traits
 from replacements._model.inspected import Inspected, once
 from replacements._packing import probe
 from replacements._packing.attention import chosen_attention
-from replacements._scoring.padding import why_padding_stays
+from replacements._packing.padding import why_padding_stays
 from replacements._scoring.plan import require_packing
 from replacements._step_aside import StepAside
-from replacements._trainer.padding import why_padding_counts
+from replacements._trainer.padded_scores import why_padding_counts
 from replacements._trainer.stock import LOSS_METHODS, require_stock
 
 _Value = TypeVar("_Value")

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from patcher import _status
 from replacements._packing.shelf import Shelf, Upcoming
 from replacements._packing.split import Split
-from replacements._scoring.model_pass import ModelPass, PassResult
-from replacements._scoring.packed import packed_feed
-from replacements._scoring.plan import Batch, Plan, make_plan
+from replacements._passes.batch import Batch
+from replacements._passes.model_pass import ModelPass, PassResult
+from replacements._passes.packed import packed_feed
+from replacements._scoring.plan import Plan, make_plan
 from replacements._scoring.scorer import Scored, Scorer
 from replacements._sequence.group import gathered, group_for
 from replacements._sequence.turns import in_turn

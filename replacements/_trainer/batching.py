@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from patcher import _status
+from replacements._packing.padding import why_padding_stays
 from replacements._packing.rows import attended_tokens
+from replacements._passes.sampling_masks import SAMPLING_MASK
+from replacements._reporting import savings
 from replacements._scoring.eligibility import inspect_for, require_enabled
-from replacements._scoring.padding import why_padding_stays
-from replacements._scoring.support import SAMPLING_MASK
 from replacements._step_aside import StepAside
-from replacements._trainer import loss_terms, savings
+from replacements._trainer import loss_terms
 from replacements._trainer.release import serves_every_micro_batch
 from replacements._trainer.stock import STEP_METHODS, require_stock
 from replacements._trainer.window import MicroBatch, running_window

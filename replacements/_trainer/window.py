@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from replacements._packing.rows import Tokens
 from replacements._packing.shelf import Shelf, Upcoming
-from replacements._trainer import savings
-from replacements._trainer.startup_line import announce
+from replacements._reporting import savings
+from replacements._reporting.startup_line import announce
 
 
 class MicroBatch(NamedTuple):

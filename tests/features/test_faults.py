@@ -30,7 +30,7 @@ def skip_negative_advantages():
 
 
 def leave_no_zero_gradient():
-    from replacements._scoring.model_pass import PassResult
+    from replacements._passes.model_pass import PassResult
 
     nothing = torch.zeros(0, requires_grad=True)
     result = PassResult(nothing, nothing, nothing.long(), nothing)

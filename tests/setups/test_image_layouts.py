@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replacements._engines.engine import PLAIN
-from replacements._scoring.extras import read_extras
+from replacements._passes.extras import read_extras
 from replacements._step_aside import StepAside
 
 _ONE_PROCESS = SimpleNamespace(engine=PLAIN)

@@ -11,7 +11,7 @@ from replacements._packing.layout import Layout, Strand
 from replacements._packing.record import Record
 from replacements._packing.rows import Row, Tokens
 from replacements._packing.split import Split
-from replacements._scoring.model_pass import Feed, feed_without_scores
+from replacements._passes.model_pass import Feed, feed_without_scores
 
 
 def packed_feed(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from replacements._model.inspected import once
 from replacements._model.swap import probe_tokens, probing
-from replacements._scoring.model_pass import PassResult
+from replacements._passes.model_pass import PassResult
 from replacements._step_aside import StepAside
 
 

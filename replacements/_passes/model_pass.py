@@ -15,10 +15,10 @@ from replacements._model.head import head_replaced, runs_in_float32
 from replacements._model.inspected import FusedHead, Inspected, takes
 from replacements._model.own_head import OwnHead
 from replacements._model.swap import without_rotary_offsets
-from replacements._scoring.own_chunks import score_in_chunks
-from replacements._scoring.support import logprobs_within
+from replacements._passes.own_chunks import score_in_chunks
+from replacements._passes.sampling_masks import logprobs_within
+from replacements._reporting import savings
 from replacements._selected.api import score_logits
-from replacements._trainer import savings
 
 
 class Feed(NamedTuple):

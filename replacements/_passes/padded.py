@@ -2,8 +2,8 @@
 
 import torch
 
-from replacements._scoring.model_pass import Feed
-from replacements._scoring.plan import Batch
+from replacements._passes.batch import Batch
+from replacements._passes.model_pass import Feed
 
 
 def padded_feed(batch: Batch, numbers: list[int], *, keep_padding: bool) -> Feed:
