@@ -83,12 +83,8 @@ def _patch(spec: ModuleSpec) -> None:
         return _leave_untouched(name, f"its trainer is loaded by {type(spec.loader).__name__}, not from its source")
     if too_old := torch_too_old():
         return _leave_untouched(name, too_old)
-    if stranger := _shadowing_package():
-        return _leave_untouched(
-            name,
-            f"{stranger} hides grpo-patcher's own `replacements` package. Rename it, or if it is the "
-            "unrelated package from PyPI, run `pip uninstall replacements` and reinstall grpo-patcher",
-        )
+    if hidden := replacements_hidden():
+        return _leave_untouched(name, hidden)
     path = Path(spec.loader.path)
     rewrite = _cache.rewritten(spec.loader.get_source(name) or "", _trl_version(), _helpers(path), path.stem)
     if rewrite.code is None:
@@ -133,19 +129,23 @@ def torch_too_old() -> str | None:
         version = metadata.version("torch")
     except metadata.PackageNotFoundError:
         return None
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 5):
+    # An interrupted install leaves a record without a version.
+    if not version or tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 5):
         return None
     return f"torch {version} is too old. Upgrade to 2.5 or later"
 
 
-def _shadowing_package() -> str | None:
+def replacements_hidden() -> str | None:
     found = importlib.util.find_spec("replacements")
     if found is None:
         return None  # A broken install: the trainer's own import says so.
     folders = found.submodule_search_locations or ()
     if any(os.path.exists(os.path.join(folder, "_trl.py")) for folder in folders):
         return None
-    return found.origin or next(iter(folders))
+    return (
+        f"{found.origin or next(iter(folders))} hides grpo-patcher's own `replacements` package. Rename it, or if it "
+        "is the unrelated package from PyPI, run `pip uninstall replacements` and reinstall grpo-patcher"
+    )
 
 
 def _speaks_for_the_status(name: str) -> bool:

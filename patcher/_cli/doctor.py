@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from patcher import _flags, _hook
+from patcher import _flags, _hook, _status
 from patcher._cli import import_check
 from patcher._cli.exits import Exit
 from patcher._cli.installed import Unavailable, rewritings, version_of
@@ -115,7 +115,7 @@ def _add_features(report: _Report, flags: _flags.Flags) -> None:
     for name in _flags.FEATURES:
         reason = ""
         if name in flags.disable:
-            reason = "switched off by PATCHER_DISABLE"
+            reason = _status.SWITCHED_OFF
         elif not report.patched:
             reason = "TRL is not patched"
         elif name in _NEEDS and not report.features[_NEEDS[name]]["available"]:

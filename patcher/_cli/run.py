@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -42,6 +43,8 @@ def main(options: argparse.Namespace) -> int:
     try:
         if os.name == "nt":  # Its exec returns at once, and loses the exit code.
             return subprocess.call(command, env=environment)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that.
+            signal.signal(number, signal.SIG_DFL)
         # No process stands between a launcher and the program, so signals and exit codes are the program's own.
         os.execve(command[0], command, environment)
     except OSError as error:

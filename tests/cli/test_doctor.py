@@ -52,6 +52,16 @@ def test_a_broken_and_old_torch(tmp_path, source, cause):
     assert cause in torch
 
 
+def test_a_torch_whose_record_is_empty_and_a_module_that_hides_ours(tmp_path):
+    write_package(tmp_path, "torch", "__version__ = '2.9.0'")
+    (tmp_path / "torch-2.9.0.dist-info").mkdir()
+    write_package(tmp_path, "trl")
+    (tmp_path / "replacements.py").touch()
+    done = grpo_patcher("doctor", **in_front(tmp_path))
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert "replacements.py hides grpo-patcher's own `replacements` package" in done.stdout
+
+
 def test_on_an_old_torch_trl_is_left_untouched(tmp_path):
     write_package(tmp_path, "torch", version="2.4.1")
     write_package(tmp_path, "trl")

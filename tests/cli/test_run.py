@@ -62,6 +62,19 @@ def test_a_shell_script_passes_the_patch_on_and_the_users_sitecustomize_still_ru
     assert (done.stdout, done.stderr) == ("True mine\n", "")
 
 
+def test_a_closed_pipe_ends_a_command_quietly_as_it_does_without_us(here):
+    done = grpo_patcher("run", "sh", "-c", "yes | head -1", **here)
+    assert (done.stdout, done.stderr) == ("y\n", "")
+
+
+def test_the_programs_own_module_called_patcher_is_named_and_not_imported(here):
+    (project := here["cwd"] / "project").mkdir()
+    (project / "patcher.py").write_text("print('imported')")
+    (project / "train.py").write_text("import trl")
+    done = run([sys.executable, "-m", "patcher", "run", "project/train.py"], **here)
+    assert (done.stdout, "patcher.py hides grpo-patcher's own" in done.stderr) == ("", True), done.stderr
+
+
 def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

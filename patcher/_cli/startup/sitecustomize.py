@@ -9,15 +9,19 @@ import sys
 
 class _PatchBeforeTrl:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name != "trl" or "patcher" in sys.modules:
+        if name != "trl" or "patcher._hook" in sys.modules:
             return
         import importlib.util
         import warnings
 
-        if importlib.util.find_spec("patcher") is None:
+        found = importlib.util.find_spec("patcher")
+        if found is None:
             warnings.warn("grpo-patcher is not installed for " + sys.executable + ": TRL runs unpatched", stacklevel=2)
-        else:
+        elif any(os.path.exists(os.path.join(each, "_hook.py")) for each in found.submodule_search_locations or ()):
             importlib.import_module("patcher")
+        else:
+            stranger = found.origin or "a folder called patcher"
+            warnings.warn(stranger + " hides grpo-patcher's own `patcher`: TRL runs unpatched. Rename it", stacklevel=2)
 
 
 def _import_the_one_that_this_hides() -> None:
