@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 
-.PHONY: example test lint setup gpu-check sweep matrix fingerprints
+.PHONY: example test lint setup gpu-check sweep matrix fingerprints evidence
 
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
@@ -21,6 +21,9 @@ fingerprints: .venv/.built $(RELEASES) $(EARLIER_PATCHES)  ## Note the structure
 
 sweep: .venv/.built  ## Check every causal language model in transformers, and write the table in docs/models.md
 	$(BIN)/python -m tests.sweep
+
+evidence: .venv/.built .stacks/trl-0.24/.installed  ## Rerun the training benchmarks, and draw the charts in docs/charts
+	$(BIN)/python -m benchmarks.evidence $(if $(ROLLOUTS),--rollouts $(ROLLOUTS))
 
 lint: .venv/.built
 	$(BIN)/ruff check .
