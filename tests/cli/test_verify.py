@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -131,6 +132,15 @@ def test_a_fault_in_the_gradient_alone_is_a_mismatch(verify, saved_model):
     assert "gradient, relative 1.0e-02" in output
 
 
+def reference_logprobs_a_little_high():
+    _tamper(lambda scores: scores if scores.requires_grad else scores + 0.002)
+
+
+def test_a_fault_in_the_reference_pass_alone_is_a_mismatch(verify, saved_model):
+    code, output = verify(saved_model(), "--set", "beta=0.001", fault=reference_logprobs_a_little_high)
+    assert (code, "log-probabilities, mean 2.0e-03" in output) == (1, True), output
+
+
 def test_where_stock_is_wrong_the_referee_decides_and_still_catches_a_fault(verify, saved_model):
     code, output = verify(saved_model("gpt2"))
     assert (code, "Stock TRL is wrong on this model" in output) == (0, True), output
@@ -191,6 +201,20 @@ def test_an_allocation_that_fails_counts_as_out_of_memory_and_another_error_does
     monkeypatch.setattr(trial, "run_trial", lambda *args: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError):
         trial.main("stock", tmp_path)
+
+
+def test_a_full_disk_is_no_mismatch(monkeypatch, tmp_path):
+    from patcher._cli.exits import Stop
+    from patcher._cli.verifying import launching, trial
+
+    (tmp_path / "job").write_bytes(b"N.")
+    monkeypatch.setattr(sys, "stdout", sys.stdout)
+    monkeypatch.setattr(trial, "run_trial", lambda *args: trial._save(({}, {}, {}), Path("/dev/full")))
+    ended = SimpleNamespace(returncode=trial.main("patched", tmp_path))
+    monkeypatch.setattr(launching.subprocess, "run", lambda *args, **kwargs: ended)
+    with pytest.raises(Stop, match="Set TMPDIR") as stop:
+        launching.launch("patched", SimpleNamespace(device="cpu"), tmp_path)
+    assert stop.value.code == 3
 
 
 NAN = float("nan")

@@ -52,6 +52,8 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
     )
     if job.device != "auto" and trainer.accelerator.device.type != job.device.partition(":")[0]:
         raise ValueError(f"torch finds no device {job.device}: the trainer chose {trainer.accelerator.device}")
+    if trainer.ref_model is not None and trainer.ref_model.dtype != model.dtype:
+        trainer.ref_model.float()  # TRL 0.26 loads it as it was saved, whose rounding the limits do not allow for.
     if in_float32:  # Last, so that the weights have been rounded as in the other trials.
         for each in filter(None, (trainer.model, trainer.ref_model)):
             each.float()

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from patcher._cli.crashes import cause_of
+from patcher._cli.exits import Exit, Stop
 from patcher._cli.verifying.job import PATCHED, Job, Outcome
 
-OUT_OF_MEMORY = 75
-"""A trial's exit code."""
+OUT_OF_DISK, OUT_OF_MEMORY = 74, 75
+"""A trial's exit codes."""
 _KILLED = -9
 _LINES_OF_LOG = 25
 # These change what several processes do, or what is sampled, and not what a batch's gradient is.
@@ -35,6 +36,8 @@ def launch(who: str, job: Job, folder: Path) -> Outcome:
     done = subprocess.run(
         command, env=_environment(who, job), stdin=subprocess.DEVNULL, stdout=sys.__stderr__, stderr=subprocess.PIPE
     )
+    if done.returncode == OUT_OF_DISK:
+        raise Stop(Exit.INCONCLUSIVE, f"the gradients cannot be written to {folder}. Set TMPDIR to a folder with room")
     if done.returncode != 0:
         was_training = (folder / "training").exists()
         # A failure to load is the input's fault, and one line says it. One in training needs its traceback.

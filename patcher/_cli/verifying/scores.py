@@ -12,6 +12,8 @@ from patcher._cli.verifying.job import Differences
 class Computed(NamedTuple):
     logprobs: dict[str, Tensor]
     """By a row's tokens, since the trials take the rows in different orders."""
+    reference_logprobs: dict[str, Tensor]
+    """Those that a KL penalty compares with. The gradient hardly shows an error in them."""
     gradients: dict[str, Tensor]
 
 
@@ -42,12 +44,18 @@ def norm(gradients: dict[str, Tensor]) -> float:
 
 def differences(actual: Computed, expected: Computed) -> Differences:
     """Infinite where the two do not even hold the same rows, or the same parameters' gradients."""
-    largest = mean = gradient = math.inf
-    if actual.logprobs.keys() == expected.logprobs.keys():
-        gaps = torch.cat([(actual.logprobs[row] - values).abs() for row, values in expected.logprobs.items()])
-        largest, mean = gaps.max().item(), gaps.mean().item()
+    gaps = [_gaps(actual.logprobs, expected.logprobs), _gaps(actual.reference_logprobs, expected.reference_logprobs)]
+    largest, mean = torch.tensor([[each.max(), each.mean()] for each in gaps]).amax(0).tolist()
+    gradient = math.inf
     if actual.gradients.keys() == expected.gradients.keys():
         pairs = ((actual.gradients[name], values) for name, values in expected.gradients.items())
         gap = math.hypot(*((ours.double() - theirs.double()).norm().item() for ours, theirs in pairs))
         gradient = gap / max(norm(expected.gradients), 1e-300)
     return Differences(largest, mean, gradient)
+
+
+def _gaps(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> Tensor:
+    if actual.keys() != expected.keys():
+        return torch.tensor([math.inf])
+    gaps = [(actual[row] - values).abs() for row, values in expected.items()]
+    return torch.cat(gaps) if gaps else torch.zeros(1)

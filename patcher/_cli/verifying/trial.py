@@ -15,9 +15,10 @@ import patcher
 from patcher._cli.verifying import scores
 from patcher._cli.verifying.building import STEPS, build_trainer
 from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, Job, Outcome
-from patcher._cli.verifying.launching import OUT_OF_MEMORY
+from patcher._cli.verifying.launching import OUT_OF_DISK, OUT_OF_MEMORY
 from patcher._replay import meter
 
+_Calls = list[tuple[Tensor, ...]]
 _LOGPROB_METHODS = ("_get_per_token_logps_and_entropies", "_get_per_token_logps")
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 
@@ -26,17 +27,25 @@ class _Measured(Exception):
     """Ends training with the gradient still in place."""
 
 
+class _NotSaved(Exception):
+    """The disk's fault, which says nothing about the run."""
+
+
 def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None]) -> Outcome:
     progress(f"loading {job.model}")
     trainer, precision = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE)
-    calls = _watch_scoring(trainer, progress, alone=who == REFEREE)
+    calls, reference_calls = _watch_scoring(trainer, progress, alone=who == REFEREE)
     (folder / "training").touch()
     seconds, megabytes = _train(trainer)
 
-    logprobs = {row: values for call in calls for row, values in scores.by_row(*call).items()}
+    logprobs, reference_logprobs = (
+        {row: values for call in each for row, values in scores.by_row(*call).items()}
+        for each in (calls, reference_calls)
+    )
     gradients = {name: each.grad.cpu() for name, each in trainer.model.named_parameters() if each.grad is not None}
-    computed, differences = scores.Computed(logprobs, gradients), {}
-    torch.save(tuple(computed), folder / who)
+    computed, differences = scores.Computed(logprobs, reference_logprobs, gradients), {}
+    if who != REFEREE:
+        _save(computed, folder / who)
     for earlier in {STOCK: [], PATCHED: [STOCK], REFEREE: [STOCK, PATCHED]}[who]:
         other = scores.Computed(*torch.load(folder / earlier, mmap=True, weights_only=True))
         differences[earlier] = scores.differences(*((other, computed) if who == REFEREE else (computed, other)))
@@ -44,12 +53,20 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
     return Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), patcher.status(), differences)
 
 
-def _watch_scoring(trainer: Any, progress: Callable[[str], None], *, alone: bool) -> list[tuple[Tensor, ...]]:
-    """The list fills with the last step's ids, masks and log-probabilities, as the loss gets them."""
+def _save(computed: scores.Computed, path: Path) -> None:
+    try:
+        torch.save(tuple(computed), path)
+    except (OSError, RuntimeError) as error:  # torch's own writer raises the second.
+        raise _NotSaved from error
+
+
+def _watch_scoring(trainer: Any, progress: Callable[[str], None], *, alone: bool) -> tuple[_Calls, _Calls]:
+    """The lists fill with ids, masks and log-probabilities: the last step's for the loss, and the reference's."""
     name = next(name for name in _LOGPROB_METHODS if hasattr(trainer, name))
     method, count = getattr(trainer, name), trainer.args.gradient_accumulation_steps
     signature = inspect.signature(method)
-    calls: list[tuple[Tensor, ...]] = []
+    calls: _Calls = []
+    reference_calls: _Calls = []
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         model, input_ids, attention_mask, width, *_ = signature.bind(*args, **kwargs).arguments.values()
@@ -62,14 +79,13 @@ def _watch_scoring(trainer: Any, progress: Callable[[str], None], *, alone: bool
         if alone:  # TRL's loss stays, and so do its entropy and its router loss.
             logprobs = scores.each_row_alone(model, input_ids, attention_mask, width, trainer.args.temperature)
             result = logprobs if isinstance(result, Tensor) else (logprobs, *result[1:])
-        if torch.is_grad_enabled():
-            calls.append((input_ids, attention_mask, logprobs.detach()))
+        (calls if torch.is_grad_enabled() else reference_calls).append((input_ids, attention_mask, logprobs.detach()))
         return result
 
     setattr(trainer, name, watched)
     if hasattr(trainer, "_patcher_stock_methods"):  # Or features would step aside, as for a user's own method.
         trainer._patcher_stock_methods = trainer._patcher_stock_methods | {name: watched}
-    return calls
+    return calls, reference_calls
 
 
 def _train(trainer: Any) -> tuple[float, float]:
@@ -117,6 +133,8 @@ def main(who: str, folder: Path) -> int:
     job = pickle.loads((folder / "job").read_bytes())
     try:
         outcome = run_trial(who, job, folder, lambda text: print(f"{who}: {text}", file=shown, flush=True))
+    except _NotSaved:
+        return OUT_OF_DISK
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in _NO_MEMORY)):
             raise
