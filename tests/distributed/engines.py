@@ -5,9 +5,7 @@ import dataclasses
 import gc
 import json
 import os
-import sys
 import tempfile
-import warnings
 from unittest import mock
 
 import torch
@@ -166,23 +164,6 @@ def train(scenario, engine):
 
     keep_weights()
     trainer.add_callback(KeepWeights())
-    patcher = sys.modules.get("patcher")
-    if patcher:
-        patcher._status._warned.clear()
-    with training._stock_scoring() as stock, training.counting_tokens(trainer.model) as tokens:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            trainer.train()
-        if scenario.evaluate:
-            trainer.evaluate()
-    return training.Run(
-        update=change(weights[0], weights[-1]),
-        gradients=list(map(change, weights, weights[1:])),
-        logs=trainer.state.log_history,
-        stock_scoring_calls=stock.call_count,
-        tokens=tokens[0],
-        tokens_with_gradient=tokens[1],
-        random_state=torch.get_rng_state(),
-        warnings=[str(warning.message) for warning in caught if "grpo-patcher" in str(warning.message)],
-        status=patcher.status() if patcher else None,
-    )
+    seen = training.train_and_watch(trainer, scenario)
+    gradients = list(map(change, weights, weights[1:]))
+    return training.Run(update=change(weights[0], weights[-1]), gradients=gradients, **seen)

@@ -253,6 +253,13 @@ def train(scenario, output_dir=None, resume_from=None):
             gradients.append({n: p.grad if p.grad is None else p.grad.cpu().clone() for n, p in trained.items()})
 
     trainer.add_callback(KeepGradients())
+    seen = train_and_watch(trainer, scenario, resume_from)
+    update = {name: value.detach().cpu().double() - before[name] for name, value in trained.items()}
+    return Run(update=update, gradients=gradients, **seen)
+
+
+def train_and_watch(trainer, scenario, resume_from=None):
+    """The fields of a Run that do not depend on how weights are read."""
     patcher = sys.modules.get("patcher")
     if patcher:
         patcher._status._warned.clear()
@@ -262,14 +269,12 @@ def train(scenario, output_dir=None, resume_from=None):
             trainer.train(resume_from_checkpoint=resume_from)
         if scenario.evaluate:
             trainer.evaluate()
-    return Run(
-        update={name: value.detach().cpu().double() - before[name] for name, value in trained.items()},
-        gradients=gradients,
-        logs=trainer.state.log_history,
-        stock_scoring_calls=stock.call_count,
-        tokens=tokens[0],
-        tokens_with_gradient=tokens[1],
-        random_state=torch.get_rng_state(),
-        warnings=[str(warning.message) for warning in caught if "grpo-patcher" in str(warning.message)],
-        status=patcher.status() if patcher else None,
-    )
+    return {
+        "logs": trainer.state.log_history,
+        "stock_scoring_calls": stock.call_count,
+        "tokens": tokens[0],
+        "tokens_with_gradient": tokens[1],
+        "random_state": torch.get_rng_state(),
+        "warnings": [str(warning.message) for warning in caught if "grpo-patcher" in str(warning.message)],
+        "status": patcher.status() if patcher else None,
+    }
