@@ -76,6 +76,6 @@ def take_steps(results: str, steps: list[str]) -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             value = next(findings)
-        fallbacks = [str(each.message) for each in caught if each.category is patcher.FallbackWarning]
+        ours = [str(each.message) for each in caught if str(each.message).startswith(("grpo-patcher: ", "PATCHER_"))]
         with open(results, "a") as file:
-            print(json.dumps([step, value, [text.removeprefix("grpo-patcher: ") for text in fallbacks]]), file=file)
+            print(json.dumps([step, value, [text.removeprefix("grpo-patcher: ") for text in ours]]), file=file)

@@ -2,10 +2,12 @@ import json
 import os
 import sys
 import venv
+import warnings
 
 import pytest
 
-from patcher import _flags
+from patcher import _flags, _hook
+from patcher._cli import import_check
 from tests.cli.support import grpo_patcher, run, write_package
 from tests.support.stacks import NEW, ROOT, trl_source
 
@@ -24,6 +26,19 @@ def test_a_healthy_installation():
     edits = {name: each["files"] for name, each in report["transforms"].items()}
     assert edits["register_trainer"] == ["grpo_trainer.py", "rloo_trainer.py"]
     assert edits["score_in_place_of_full_logits"] == []
+
+
+def test_a_flag_that_does_nothing_is_a_problem_and_another_librarys_warning_is_not(monkeypatch, tmp_path):
+    def findings():
+        warnings.warn("deprecated", stacklevel=1)
+        _hook._point_to_steps_per_generation("")
+        yield True
+
+    monkeypatch.setenv("PATCHER_GENERATION_STEPS", "4")
+    monkeypatch.setattr(import_check, "_findings", findings)
+    import_check.take_steps(tmp_path / "results", ["patched"])
+    _, _, (problem,) = json.loads((tmp_path / "results").read_text())
+    assert problem.startswith("PATCHER_GENERATION_STEPS is for TRL 0.16")
 
 
 def test_with_nothing_installed_and_bad_flags_it_names_each_problem(tmp_path):

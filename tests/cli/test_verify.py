@@ -96,6 +96,11 @@ def test_it_matches_on_each_library_stack_with_dropout_in_the_model(verify, save
     assert "Stock TRL is wrong" not in output
 
 
+def test_a_batch_with_no_row_to_skip_proves_nothing_about_skipping(verify, saved_model):
+    code, output = verify(saved_model(), "--groups", "1")
+    assert (code, "what did not run: skipping." in output) == (0, True), output
+
+
 def save_adapter(base, folder):
     from transformers import AutoModelForCausalLM
 

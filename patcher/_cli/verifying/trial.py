@@ -17,6 +17,7 @@ from patcher._cli.verifying.building import STEPS, build_trainer
 from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, Job, Outcome
 from patcher._cli.verifying.launching import OUT_OF_DISK, OUT_OF_MEMORY
 from patcher._replay import meter
+from patcher._status import Feature, Status
 
 _Calls = list[tuple[Tensor, ...]]
 _LOGPROB_METHODS = ("_get_per_token_logps_and_entropies", "_get_per_token_logps")
@@ -50,7 +51,18 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
         other = scores.Computed(*torch.load(folder / earlier, mmap=True, weights_only=True))
         differences[earlier] = scores.differences(*((other, computed) if who == REFEREE else (computed, other)))
     setting = _in_words(trainer, job, precision, sum(map(len, logprobs.values())))
-    return Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), patcher.status(), differences)
+    return Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), _status_of(trainer), differences)
+
+
+def _status_of(trainer: Any) -> Status:
+    """A feature that was allowed to skip rows, and found none, has not been put to the test."""
+    status = patcher.status()
+    if status.features["skipping"].active:
+        from replacements._reporting.savings import BACKWARD_PASSES_SAVED
+
+        if not any(trainer._metrics["train"][BACKWARD_PASSES_SAVED]):
+            status.features["skipping"] = Feature(False, "every row of this batch has a gradient")
+    return status
 
 
 def _save(computed: scores.Computed, path: Path) -> None:
