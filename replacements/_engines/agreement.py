@@ -17,7 +17,12 @@ def agreed(engine: Engine, choose: Callable[[], _Choice]) -> _Choice:
 
     `choose` may make collective calls only if every rank's `choose` reaches them.
     """
-    if not _in_company(engine):
+    return agreed_by_all(choose) if _in_company(engine) else choose()
+
+
+def agreed_by_all(choose: Callable[[], _Choice]) -> _Choice:
+    """Likewise under any engine, at a point that every rank is known to reach."""
+    if not dist.is_initialized():
         return choose()
     try:
         choice = choose()

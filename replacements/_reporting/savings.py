@@ -48,6 +48,16 @@ def counted(trainer: Any) -> Iterator[None]:
         metrics[BACKWARD_PASSES_SAVED] = [tally.rows_skipped / max(tally.rows, 1)]
 
 
+@contextmanager
+def counted_if(own: bool) -> Iterator[None]:
+    """Under sequence parallelism a rank also works on batches that other ranks count."""
+    token = _current.set(_current.get() if own else None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def scored(input_ids: Tensor) -> None:
     """Our scorer takes this batch."""
     if tally := _current.get():

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -41,8 +42,10 @@ def group_for(trainer: Any, inspected: Inspected, device: torch.device) -> dist.
     reason = why_padding_counts(trainer) or why_padding_stays(inspected, any_length, device)
     if reason := reason or traits.depends_on_packed_index(modules, any_length):
         raise StepAside(reason)
+    if isinstance(inspected.head, str):
+        raise StepAside(f"the model's full logits have to be scored, since {inspected.head}")
     alone = require_packing(inspected, device)
-    group = _own_group(size)
+    group = _own_group(size, timedelta(seconds=trainer.args.ddp_timeout))
     key = ("splitting", chosen_attention(inspected.model), size)
     once(inspected.model, key, lambda: probe.prove_splitting(inspected, device, alone, group))
     return group
@@ -61,12 +64,12 @@ def _require_divisor(size: int, ranks: int, inspected: Inspected) -> None:
         )
 
 
-def _own_group(size: int) -> dist.ProcessGroup:
-    """Neighbouring ranks, which a launcher puts on one machine."""
+def _own_group(size: int, timeout: timedelta) -> dist.ProcessGroup:
+    """Neighbouring ranks, which a launcher puts on one machine. They wait here for each other's generation."""
     assert dist.group.WORLD is not None
     by_size = _groups.setdefault(dist.group.WORLD, {})
     if size not in by_size:
-        by_size[size], _ = dist.new_subgroups(size)
+        by_size[size], _ = dist.new_subgroups(size, timeout=timeout)
     return by_size[size]
 
 

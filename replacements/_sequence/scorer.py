@@ -12,24 +12,25 @@ from replacements._packing.split import Split
 from replacements._passes.batch import Batch
 from replacements._passes.model_pass import ModelPass, PassResult
 from replacements._passes.packed import packed_feed
+from replacements._reporting import savings
 from replacements._scoring.plan import Plan, make_plan
 from replacements._scoring.scorer import Scored, Scorer
 from replacements._sequence.group import gathered, group_for
-from replacements._sequence.turns import in_turn
+from replacements._sequence.turns import in_step, in_turn
 from replacements._step_aside import StepAside
 
 
 def split_scoring(trainer: Any, model_pass: ModelPass, batch: Batch, batch_size: int) -> Callable[[], Scored] | None:
     """Scores this rank's batch, and helps with the others'. Raises StepAside on the whole group or not at all.
 
-    None for a gradient outside a training step, where nothing says that the other ranks will run a backward pass.
+    None where nothing says that the other ranks make this call too, or its backward pass: in a callback, say.
     """
+    if not in_turn() and (torch.is_grad_enabled() or not in_step()):
+        return None
     device = batch.input_ids.device
     group = group_for(trainer, model_pass.inspected, device)
-    if torch.is_grad_enabled() and not in_turn():
-        return None
-    own = (batch, batch_size)
-    jobs = [own] if in_turn() else gathered(own, group, device)
+    job = (batch, batch_size)
+    jobs, own = ([job], 0) if in_turn() else (gathered(job, group, device), group.rank())
 
     def scorer(each: Batch) -> Scorer:
         plan = make_plan(trainer, model_pass.inspected, each, with_router_loss=model_pass.with_router_loss)
@@ -39,7 +40,13 @@ def split_scoring(trainer: Any, model_pass: ModelPass, batch: Batch, batch_size:
 
     scorers = [(scorer(each), size) for each, size in jobs]
     _report(group)
-    return lambda: [each.run(size) for each, size in scorers][0 if in_turn() else group.rank()]
+
+    def run(owner: int) -> Scored:
+        each, size = scorers[owner]
+        with savings.counted_if(owner == own):
+            return each.run(size)
+
+    return lambda: list(map(run, range(len(jobs))))[own]
 
 
 def _report(group: dist.ProcessGroup) -> None:

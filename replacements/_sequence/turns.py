@@ -15,12 +15,23 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from patcher import _flags, _status
+from replacements._engines.agreement import agreed_by_all
+from replacements._model.inspected import Inspected
 from replacements._model.swap import swapped
+from replacements._reporting import savings
 from replacements._scoring.eligibility import inspect_for
 from replacements._sequence.group import gathered, group_for
 from replacements._step_aside import StepAside
+from replacements._trainer.loss_terms import require_no_gradient_hooks
+from replacements._trainer.window import wrap
 
+_in_step = ContextVar("in_step", default=False)
 _in_turn = ContextVar("in_turn", default=False)
+
+
+def in_step() -> bool:
+    """Whether the trainer is in a training step or an evaluation, where all ranks make the same scoring calls."""
+    return _in_step.get()
 
 
 def in_turn() -> bool:
@@ -40,14 +51,30 @@ def tracked(trainer_class: Any) -> Any:
         return _take_turns(self, model, whole, lambda batch: inherited(model, batch, *args, **kwargs))
 
     trainer_class.training_step = training_step
+    for name in ("training_step", "evaluation_loop"):
+        wrap(trainer_class, name, _as_a_step)
     return trainer_class
+
+
+def _as_a_step(trainer: Any, call: Callable[[], Any]) -> Any:
+    token = _in_step.set(True)
+    try:
+        return call()
+    finally:
+        _in_step.reset(token)
 
 
 def _take_turns(trainer: Any, model: nn.Module, whole: Callable[[], Tensor], turn: Callable[[Any], Tensor]) -> Tensor:
     """`whole` is TRL's step, which counts and times itself. All turns but the last run inside its `_prepare_inputs`."""
     device = trainer.accelerator.device
+
+    def inspect() -> Inspected:
+        inspected = inspect_for(trainer, model, device, {})
+        require_no_gradient_hooks(trainer)  # Each would see one slice's part of a gradient.
+        return inspected
+
     try:
-        group = group_for(trainer, inspect_for(trainer, model, device, {}), device)
+        group = group_for(trainer, agreed_by_all(inspect), device)  # Hooks may be on one rank only.
     except StepAside as reason:
         raise _status.broken_promise(str(reason)) from None
     losses: list[Tensor] = []
@@ -57,7 +84,10 @@ def _take_turns(trainer: Any, model: nn.Module, whole: Callable[[], Tensor], tur
         *earlier, last = gathered(trainer._prepare_inputs(inputs), group, device)
         turns.callback(_in_turn.reset, _in_turn.set(True))
         with swapped("_prepare_inputs", [(trainer, lambda prepared: prepared)]), _accumulating(trainer, model):
-            losses.extend(map(turn, earlier))
+            for owner, batch in enumerate(earlier):
+                with savings.counted_if(owner == group.rank()):
+                    losses.append(turn(batch))
+        turns.enter_context(savings.counted_if(len(earlier) == group.rank()))
         return last
 
     with ExitStack() as interception, ExitStack() as turns:

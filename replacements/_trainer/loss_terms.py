@@ -53,11 +53,15 @@ def require_free_grouping(trainer: Any, batch_size: int) -> None:
         raise StepAside(f"the loss {loss_type(trainer)} is a mean over each micro-batch")
 
 
-def require_plain_accumulation(trainer: Any) -> None:
-    """Raises StepAside if anything could see a gradient before the optimizer step has all of it."""
+def require_no_gradient_hooks(trainer: Any) -> None:
     hooks = (each for p in trainer.model.parameters() for each in (p._backward_hooks, p._post_accumulate_grad_hooks))
     if any(map(has_foreign_hooks, hooks)):
         raise StepAside("the parameters have hooks that see each backward pass")
+
+
+def require_plain_accumulation(trainer: Any) -> None:
+    """Raises StepAside if anything could see a gradient before the optimizer step has all of it."""
+    require_no_gradient_hooks(trainer)
     for callback in trainer.callback_handler.callbacks:
         if getattr(callback.on_substep_end, "__qualname__", None) != "TrainerCallback.on_substep_end":
             raise StepAside(f"{type(callback).__name__} runs between micro-steps")

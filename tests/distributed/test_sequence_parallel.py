@@ -1,20 +1,22 @@
 """`PATCHER_SEQUENCE_PARALLEL` makes the update that stock TRL makes on the same ranks."""
 
+import dataclasses
 import functools
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.distributed import engines
+from tests.distributed import engines, scenarios
 from tests.distributed.launch import Job, launch
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT
 from tests.support import batches
-from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_update, relative_error
+from tests.support.comparing import SAVINGS, active_features, assert_our_scorer_ran, assert_same_update, relative_error
 from tests.support.stacks import NEW, OLD
 from tests.support.training import Scenario, scored_alone
 
 _TWO = {"PATCHER_SEQUENCE_PARALLEL": "2"}
+_NO_SHARING = {"PATCHER_DISABLE": "sharing"}
 _ALONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
 _NO_GRADIENT_PASSES = {"beta": 0.1, "num_iterations": 2, "epsilon": 0.05, "per_device_eval_batch_size": 4}
 _BONUS = {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.2}
@@ -34,11 +36,13 @@ SCENARIOS = {
     "a loss over the micro-batch": Scenario({"loss_type": "bnpo", "importance_sampling_level": "sequence"}),
     "adaptive entropy": Scenario(_BONUS),
     "tool masks": Scenario(source="tools"),
+    "nothing to score": scenarios.SCENARIOS["nothing to score"],
 }
 _CORE = ["shared prompts and skipped rows", "batch 1, checkpoints", "old policy, reference and evaluation"]
+_EDGES = ["a slice without completion tokens", "reentrant checkpoints, tied embeddings", "nothing to score"]
 LAUNCHES = {
     ("ddp", 2, NEW): list(SCENARIOS),
-    ("fsdp2", 2, NEW): [*_CORE, "a slice without completion tokens", "reentrant checkpoints, tied embeddings"],
+    ("fsdp2", 2, NEW): [*_CORE, *_EDGES],
     ("ddp", 4, NEW): _CORE[:1],
     ("fsdp2", 4, NEW): _CORE,
     ("ddp", 2, OLD): _CORE[:1],
@@ -48,6 +52,7 @@ LAUNCHES = {
 def train_noting_slices(scenario, engine):
     """The run, and for each slice that attention saw in training: (its length, the row's length)."""
     from replacements._packing.split import Split
+    from replacements._scoring.scorer import Scorer
 
     slices, to_heads = [], Split.to_heads
 
@@ -56,7 +61,8 @@ def train_noting_slices(scenario, engine):
             slices.append((query.size(2), split.total))
         return to_heads(split, query, key, value)
 
-    with mock.patch.object(Split, "to_heads", noting):
+    unsplit = mock.patch.object(Scorer, "_score", side_effect=AssertionError("every pass must be split"))
+    with mock.patch.object(Split, "to_heads", noting), unsplit:
         return engines.train(scenario, engine), slices
 
 
@@ -151,6 +157,11 @@ def with_its_own_loss(base):
     return Doubling
 
 
+def second_rank_clamps_gradients(trainer):
+    if trainer.accelerator.process_index == 1:
+        next(trainer.model.parameters()).register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+
+
 _THREE_HEADS = {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 3}
 _DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
 _CONVOLUTION = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}
@@ -159,10 +170,39 @@ REFUSED = {
     "heads": (Scenario(model=_THREE_HEADS), "2", "attention heads, 3. Values that do: 1"),
     "quantile": (Scenario({"top_entropy_quantile": 0.5}), "2", "the entropy quantile is taken across ranks"),
     "subclass": (Scenario(subclass=with_its_own_loss), "2", "Doubling has its own _compute_loss"),
+    "gradient hooks": (Scenario(customise=second_rank_clamps_gradients), "2", "each backward pass (on rank 1)"),
+    "forward hooks": (Scenario(customise=scenarios.first_rank_is_watched), "2", "its logits (on rank 0)"),
     "rotary": (Scenario(model=_DYNAMIC), "2", "rotary frequencies"),
     "alibi": (Scenario(family="bloom"), "2", "position ids"),
     "convolution": (Scenario(family="lfm2", model=_CONVOLUTION), "2", "the model"),
 }
+
+
+def error_of_a_callback_on_the_first_rank(scenario, engine):
+    from transformers import TrainerCallback
+
+    trainer, errors = engines.build_trainer(scenario, engine), []
+    (row,) = CUTS["an odd length"]
+
+    class Score(TrainerCallback):
+        @torch.no_grad()
+        def on_step_end(self, args, state, control, model, **others):
+            if state.is_world_process_zero:
+                ours = trainer._get_per_token_logps_and_entropies(model, *batches.padded([row]))[0]
+                errors.append(relative_error(ours[0], scored_alone(model, *row)[0]))
+
+    trainer.add_callback(Score())
+    trainer.train()
+    return errors
+
+
+def seconds_that_the_group_waits(scenario, engine):
+    from replacements._sequence import group
+
+    group._groups.clear()
+    engines.build_trainer(scenario, engine).train()
+    made = group._groups[torch.distributed.group.WORLD][2]
+    return made._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +211,34 @@ def checks():
         name: Job(scenario, {"PATCHER_SEQUENCE_PARALLEL": size}, function=refusal)
         for name, (scenario, size, _) in REFUSED.items()
     }
-    return launch("ddp", jobs | {"cuts": Job(Scenario(), _TWO, function=errors_of_each_cut)}, patched=True)
+    one_step = Scenario({"max_steps": 1, "ddp_timeout": 4321}, model={"num_hidden_layers": 1})
+    old_policy = dataclasses.replace(one_step, config={"max_steps": 1, "steps_per_generation": 4})
+    jobs |= {
+        "cuts": Job(Scenario(), _TWO, function=errors_of_each_cut),
+        "callback": Job(one_step, _TWO, function=error_of_a_callback_on_the_first_rank),
+        "timeout": Job(one_step, _TWO, function=seconds_that_the_group_waits),
+        "split": Job(old_policy, _TWO | _NO_SHARING),
+        "whole": Job(old_policy, _NO_SHARING),
+    }
+    return launch("ddp", jobs, patched=True)
+
+
+def test_a_callback_may_score_on_one_rank(checks):
+    (error,), none = checks["callback"]
+    assert error < 2e-5
+    assert none == []
+
+
+def test_a_group_waits_as_long_as_the_config_says(checks):
+    assert checks["timeout"] == [4321, 4321]
+
+
+def test_a_rank_logs_the_savings_of_its_own_batches(checks):
+    rows, tokens = sorted(SAVINGS)
+    split, whole = ([run.logs[0] for run in checks[name]] for name in ("split", "whole"))
+    assert split[0][rows] == whole[0][rows] != whole[1][rows] == split[1][rows]
+    # Filler and stand-ins add a token or two to each model call.
+    assert all(0 <= theirs[tokens] - ours[tokens] < 0.03 for ours, theirs in zip(split, whole, strict=True))
 
 
 @pytest.mark.parametrize("name", CUTS)
