@@ -31,10 +31,16 @@ _since_last_log: "weakref.WeakKeyDictionary[Any, _Tally]" = weakref.WeakKeyDicti
 _current: ContextVar[_Tally | None] = ContextVar("tally", default=None)
 
 
+def _train_metrics(trainer: Any) -> dict[str, list[float]]:
+    """A subclass that keeps its metrics in another way gets none of ours."""
+    metrics = getattr(trainer, "_metrics", {}).get("train")
+    return metrics if isinstance(metrics, dict) else {}
+
+
 @contextmanager
 def counted(trainer: Any) -> Iterator[None]:
     """One micro-step. Every release's `log` hands on what is in `_metrics`, and then empties it."""
-    if TOKENS_SAVED not in trainer._metrics["train"] or trainer not in _since_last_log:
+    if TOKENS_SAVED not in _train_metrics(trainer) or trainer not in _since_last_log:
         _since_last_log[trainer] = _Tally()
     tally = _since_last_log[trainer]
     token = _current.set(tally)
@@ -43,7 +49,7 @@ def counted(trainer: Any) -> Iterator[None]:
     finally:
         _current.reset(token)
     if not _flags.current().leave_trl_untouched:
-        metrics = trainer._metrics["train"]
+        metrics = _train_metrics(trainer)
         metrics[TOKENS_SAVED] = [(tally.stock_tokens - tally.tokens_run) / max(tally.stock_tokens, 1)]
         metrics[BACKWARD_PASSES_SAVED] = [tally.rows_skipped / max(tally.rows, 1)]
 

@@ -1,5 +1,6 @@
 """The start-up line, and the savings that are logged beside TRL's metrics."""
 
+import collections
 import contextlib
 import io
 import logging
@@ -54,6 +55,15 @@ def test_the_logged_shares_are_those_counted_against_stock_trl(forks, release):
     assert all(max(logs[name] for logs, *_ in ours) > 0.1 for name in SAVINGS)
     (line,) = lines
     assert line.startswith(f"grpo-patcher: TRL {release}, back end cpu. On: head, native, packing, sharing, skipping")
+
+
+def test_a_subclass_with_one_flat_table_of_metrics_is_left_alone():
+    from replacements._reporting import savings
+
+    trainer = mock.Mock(_metrics=collections.defaultdict(list, kl=[0.5]))
+    with savings.counted(trainer):
+        savings.skipped(1)
+    assert trainer._metrics == {"kl": [0.5]}
 
 
 def under_each_setting():
