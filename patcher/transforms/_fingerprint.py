@@ -14,48 +14,75 @@ _SCORING_METHODS = ("_get_per_token_logps", "_get_per_token_logps_and_entropies"
 _OTHER_METHODS: tuple[str, ...] = ("compute_loss", "_compute_loss", "_prepare_inputs", "training_step")
 _OTHER_METHODS += ("get_batch_samples",)
 _FUSING = "add_fused_lm_head"
+_HELPER_MODULE = (".utils", "..trainer.utils", "trl.trainer.utils")
 _WITHOUT_MEANING = ("annotation", "returns", "ctx", "kind", "type_comment")
 
-_Definition = ast.FunctionDef | ast.ClassDef
-_Definitions = dict[str, _Definition]
+_Bindings = dict[str, list[ast.AST]]
+"""For each name, every statement that gives it a value."""
 
 
 def fingerprints(module: ast.Module, trainer: str, helpers: ast.Module | None) -> dict[str, str]:
     """One for the scoring, one for what it uses of `helpers`, and one for each other method that we know about."""
-    outer = _definitions(module.body)
-    methods = _definitions(outer[trainer].body)
-    functions = {name: node for name, node in outer.items() if isinstance(node, ast.FunctionDef)}
-    scoring: list[ast.AST] = [methods[name] for name in _SCORING_METHODS if name in methods]
-    if "__init__" in methods:
-        calls = (node for node in ast.walk(methods["__init__"]) if isinstance(node, ast.Call))
-        fusing = [call for call in calls if isinstance(call.func, ast.Name) and call.func.id == _FUSING]
-        scoring += [part for call in fusing for part in (call.func, *call.keywords)]
-    prints = {SCORING: _digest([*scoring, *_used(scoring, {**functions})])}
+    (owner,) = (node for node in module.body if isinstance(node, ast.ClassDef) and node.name == trainer)
+    outer, methods = _bindings(module), _bindings(owner)
+    own = {name: nodes for name, nodes in _defined(outer).items() if name != trainer}
+    scoring = [*owner.decorator_list, *(node for name in _SCORING_METHODS for node in methods.get(name, []))]
+    calls = (node for init in methods.get("__init__", []) for node in ast.walk(init) if isinstance(node, ast.Call))
+    fusing = [call for call in calls if isinstance(call.func, ast.Name) and call.func.id == _FUSING]
+    scoring += [part for call in fusing for part in (call.func, *call.keywords)]
+    scoring += _used(scoring, own)
+    prints = {SCORING: _digest(scoring)}
     if helpers is not None:
-        prints[HELPERS] = _digest(_used(scoring, _definitions(helpers.body)))
+        imported = [ast.Name(name) for name in _named(scoring) if _is_a_helper(name, outer.get(name, []))]
+        prints[HELPERS] = _digest(_used(imported, _defined(_bindings(helpers))))
     # TRL's losses keep their helpers in methods called get_*.
-    loss_helpers = {name: node for name, node in methods.items() if name.startswith("get_")}
+    loss_helpers = {name: nodes for name, nodes in methods.items() if name.startswith("get_")}
     for name in _OTHER_METHODS:
         if name in methods:
-            prints[name] = _digest([methods[name], *_used([methods[name]], {**functions, **loss_helpers})])
+            prints[name] = _digest([*methods[name], *_used(methods[name], own | loss_helpers)])
     return prints
 
 
-def _definitions(body: Iterable[ast.AST]) -> _Definitions:
-    return {node.name: node for node in body if isinstance(node, _Definition)}
+def _bindings(scope: ast.Module | ast.ClassDef) -> _Bindings:
+    bindings: _Bindings = {}
+    for name, node in (pair for statement in scope.body for pair in _bound_by(statement)):
+        bindings.setdefault(name, []).append(node)
+    return bindings
 
 
-def _used(roots: Iterable[ast.AST], definitions: _Definitions) -> list[_Definition]:
-    """The definitions that `roots` name, directly or through one another."""
-    used: _Definitions = {}
-    waiting = list(roots)
-    while waiting:
-        for node in ast.walk(waiting.pop()):
-            name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
-            if name in definitions and name not in used:
-                used[name] = definitions[name]
-                waiting.append(used[name])
-    return [used[name] for name in sorted(used)]
+def _bound_by(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        yield node.name, node
+    elif isinstance(node, ast.ImportFrom):
+        yield from ((each.asname or each.name, ast.ImportFrom(node.module, [each], node.level)) for each in node.names)
+    elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        yield from ((name, node) for name in _bound_names(node))
+    else:
+        yield from (pair for child in ast.iter_child_nodes(node) for pair in _bound_by(child))
+
+
+def _defined(bindings: _Bindings) -> _Bindings:
+    """Without the names that are only imported, since TRL often moves things between modules."""
+    return {name: nodes for name, nodes in bindings.items() if not all(isinstance(n, ast.ImportFrom) for n in nodes)}
+
+
+def _is_a_helper(name: str, nodes: list[ast.AST]) -> bool:
+    spellings = {f"from {module} import {name}" for module in _HELPER_MODULE}
+    return bool(nodes) and all(isinstance(node, ast.ImportFrom) and ast.unparse(node) in spellings for node in nodes)
+
+
+def _named(roots: Iterable[ast.AST]) -> set[str]:
+    nodes = [node for root in roots for node in ast.walk(root) if isinstance(node, ast.Name | ast.Attribute)]
+    return {node.id if isinstance(node, ast.Name) else node.attr for node in nodes}
+
+
+def _used(roots: Iterable[ast.AST], bindings: _Bindings) -> list[ast.AST]:
+    """What gives a value to the names in `roots`, to the names in that, and so on."""
+    used: set[str] = set()
+    while new := (_named(roots) & bindings.keys()) - used:
+        used |= new
+        roots = [node for name in new for node in bindings[name]]
+    return [node for name in sorted(used) for node in bindings[name]]
 
 
 def _digest(nodes: Iterable[ast.AST]) -> str:

@@ -93,6 +93,14 @@ def test_an_older_release_is_refused(version):
         (NEW, TRAINER, r"(add_fused_lm_head\(\s+self.ref_model, temperature=)self.temperature", r"\g<1>1.0"),
         (NEW, TRAINER, r"labels\[:, :-logits_to_keep\] = -100", "labels[:, :-1] = -100"),
         (NEW, HELPERS, r"logit_scale = 1.0 if", "logit_scale = 2.0 if"),
+        # The same text, in which a name has come to mean something else.
+        (OLD, TRAINER, r"(?m)^    selective_log_softmax,", "    smoothed as selective_log_softmax,"),
+        (OLD, TRAINER, r"(?m)^class GRPOTrainer", r"from fast import selective_log_softmax\n\g<0>"),
+        (OLD, TRAINER, r"(?m)^class GRPOTrainer", r"selective_log_softmax = smoothed\n\g<0>"),
+        (OLD, TRAINER, r"(?m)^class GRPOTrainer", r"@with_other_scoring\n\g<0>"),
+        (OLD, TRAINER, r"    def compute_liger_loss", r"    _get_per_token_logps_and_entropies = None\n\g<0>"),
+        (OLD, HELPERS, r"\Z", "if FAST:\n    def selective_log_softmax(logits, index): pass\n"),
+        (OLD, HELPERS, r"\Z", "from fast import selective_log_softmax\n"),
     ],
 )
 def test_other_scoring_is_refused_even_under_a_tested_version(code, module, old, new):
