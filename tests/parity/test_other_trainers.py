@@ -155,6 +155,24 @@ def test_a_subclass_gets_trls_scores_at_padding_too(train_both, release, scenari
     assert_trained_the_same(*train_both(release, scenario), features_before_1_14 if release == OLD else OWN_LOSS)
 
 
+def clipping_below_trl(base):
+    from transformers import Trainer
+
+    class Clipping(Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            return loss
+
+    return type("Mixed", (base, Clipping), {})
+
+
+def test_a_training_step_between_trls_and_transformers_sees_each_gradient(train_both):
+    patched, stock = train_both(NEW, Scenario(subclass=clipping_below_trl))
+    assert_trained_the_same(patched, stock, EVERYTHING - {"batching"})
+    assert "Clipping has its own training_step" in patched.status.features["batching"].reason
+
+
 def hook_the_model(trainer):
     trainer.model.register_forward_hook(lambda *_: None)
 
