@@ -20,7 +20,6 @@ _rows_in_a_part: ContextVar[int | None] = ContextVar("rows_in_a_part", default=N
 
 def train_dataloader(trainer: Any, call: Callable[[], Any]) -> Any:
     steps = _flags.current().generation_steps
-    trainer._patcher_generated = None
     return call() if steps is None else StepLoader(trainer, call(), steps)
 
 
@@ -35,10 +34,10 @@ def served_ahead(trainer: Any, inputs: Any) -> _Inputs | None:
     if not isinstance(inputs, Step):
         return None if _flags.current().generation_steps is None else _unbuffered(trainer, inputs)
     place = inputs.place
-    # A resumed run may start in the middle of a generation batch.
-    if trainer._patcher_generated != place.generation:
+    # A resumed run may start in the middle of a generation batch. Each batch has one list of indices, its own.
+    if getattr(trainer, "_patcher_generated", None) is not place.indices:
         trainer._buffered_inputs = _generate(trainer, inputs)
-        trainer._patcher_generated = place.generation
+        trainer._patcher_generated = place.indices
     trainer._step += 1
     batch: _Inputs = trainer._buffered_inputs[place.served % place.micro_batches]
     return batch

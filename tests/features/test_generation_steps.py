@@ -197,13 +197,14 @@ def evaluating():
     trainer = build_trainer(scenario(prompts=4, eval_strategy="steps", eval_steps=1, per_device_eval_batch_size=8))
     generate, sizes = trainer.model.generate, []
     trainer.model.generate = lambda ids, **options: sizes.append(len(ids)) or generate(ids, **options)
+    trainer.log = lambda *_: len(trainer.get_train_dataloader())  # As a progress report might.
     trainer.train()
     buffered = list(trainer._buffered_inputs)
     trainer.evaluate()
     return sizes, [now is then for now, then in zip(trainer._buffered_inputs, buffered, strict=True)]
 
 
-def test_evaluation_is_not_buffered(forks):
+def test_evaluation_and_another_data_loader_leave_the_buffer_alone(forks):
     assert forks(OLDEST, True, evaluating, flags={FLAG: "4"}) == ([16] + [8, 8] * 3, [True] * 4)
 
 
