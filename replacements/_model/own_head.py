@@ -34,10 +34,9 @@ class OwnHead(NamedTuple):
             logits: Tensor = model.forward(input_ids=tokens, use_cache=False).logits
         return logits.squeeze(0)
 
-    def owners(self, model: nn.Module) -> list[nn.Module]:
-        """The modules outside the body that hold parameters."""
-        inside = set(self.body.modules())
-        return [module for module in model.modules() if module._parameters and module not in inside]
+    def modules(self, model: nn.Module) -> list[nn.Module]:
+        """Those outside the body."""
+        return [module for _, module in model.named_modules(memo={self.body})]
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Changes to a model that are undone on the way out, whatever happens."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from typing import Any
 
 import torch
@@ -30,6 +31,29 @@ def swapped(name: str, replacements: Iterable[tuple[Any, Any]]) -> Iterator[None
                 del vars(owner)[name]
             else:
                 vars(owner)[name] = original
+
+
+class Snapshot:
+    """How some modules are set now: their mode, hooks and adapters, and which of their parameters train."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._attributes = {
+            module: {name: copy(it) if isinstance(it, dict | list | set) else it for name, it in vars(module).items()}
+            for module in modules
+        }
+        self._trains = {p: p.requires_grad for module in self._attributes for p in module.parameters(recurse=False)}
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for module, attributes in self._attributes.items():
+                undo.callback(setattr, module, "__dict__", vars(module))
+                module.__dict__ = attributes
+            for parameter, trains in self._trains.items():
+                if parameter.requires_grad != trains:
+                    undo.callback(parameter.requires_grad_, not trains)
+                    parameter.requires_grad_(trains)
+            yield
 
 
 @contextmanager

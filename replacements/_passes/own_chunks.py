@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from patcher import _flags
 from replacements._backends.base import FLOAT_DTYPES
 from replacements._model.own_head import OwnHead
-from replacements._model.swap import swapped
+from replacements._model.swap import Snapshot, swapped
 from replacements._selected.api import score_logits
 
 # Each chunk reads the whole weight, so it is far larger than a CPU's tile.
@@ -22,12 +22,15 @@ def score_in_chunks(
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropies, for at least one state."""
     size = max(1, int((_flags.current().chunk_mb or _CHUNK_MB) * 2**20) // (4 * head.vocabulary))
-    sums = _float32_sums(head.owners(model)) if torch.is_grad_enabled() and len(states) > size else {}
+    modules = head.modules(model) if torch.is_grad_enabled() else []
+    sums = _float32_sums(modules) if len(states) > size else {}
+    first_time = Snapshot([])
 
     def score(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # A weight that autocast cast once for all chunks would sum their gradients in half precision.
         torch.clear_autocast_cache()
-        with swapped("_parameters", ((owner, _summing(owner, own_sums)) for owner, own_sums in sums.items())):
+        summing = ((owner, _summing(owner, own_sums)) for owner, own_sums in sums.items())
+        with first_time.restored(), swapped("_parameters", summing):
             logits = head.logits(model, states)
         logits = logits if logits.dtype in FLOAT_DTYPES else logits.float()
         logprobs, entropy = score_logits(logits, targets.to(logits.device), temperature=temperature, entropy=True)
@@ -38,6 +41,7 @@ def score_in_chunks(
         checkpoint(score, *chunk, use_reentrant=False) if torch.is_grad_enabled() else score(*chunk)
         for chunk in zip(states.split(size), targets.split(size), strict=True)
     ]
+    first_time = Snapshot(modules)  # By the backward pass, the caller may have switched adapters or left a mode.
     logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
     return logprobs, entropy
 

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from patcher import _status
 from replacements._packing.padding import why_padding_stays
 from replacements._packing.rows import attended_tokens
+from replacements._passes.extras import TOKEN_TYPES
 from replacements._passes.sampling_masks import SAMPLING_MASK
 from replacements._reporting import savings
 from replacements._scoring.eligibility import inspect_for, require_enabled
@@ -116,6 +117,8 @@ def _merged(name: str, parts: list[Any], size: int, widths: list[int]) -> Any:
     if [part.shape for part in parts] == [(size, width) for width in widths]:
         # TRL trims each micro-batch to its own longest completion.
         parts = [pad(part, (0, max(widths) - part.size(1))) for part in parts]
+    elif name in TOKEN_TYPES:  # They span the prompt too.
+        parts = [pad(part, (0, max(widths) - width)) for part, width in zip(parts, widths, strict=True)]
     elif name == SAMPLING_MASK:
         parts = [pad(part, (0, 0, 0, max(widths) - part.size(1)), value=-1) for part in parts]
     if len({part.shape for part in parts}) > 1:

@@ -1,18 +1,28 @@
 """Set-ups that people train with, each against stock TRL."""
 
+import copy
 import os
 import tempfile
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
 from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
+from tests.matrix.cases import score_once_more
 from tests.parity.scenarios import REENTRANT
 from tests.scoring.test_models import SMALL_CHUNKS, hook_the_head
 from tests.support import training
-from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
-from tests.support.models import with_lora
+from tests.support.batches import loss_inputs
+from tests.support.comparing import (
+    active_features,
+    assert_our_scorer_ran,
+    assert_same_logs,
+    assert_same_update,
+    relative_error,
+)
+from tests.support.models import sharpen, with_lora
 from tests.support.training import Scenario
 from tests.support.worker import NEW, OLD, ROOT, Worker
 
@@ -61,6 +71,65 @@ def test_a_loss_that_hooks_the_head_sees_whole_logits(train_both):
     patched, stock = train_both(OLD, Scenario(subclass=reading_the_logits), **SMALL_CHUNKS)
     assert ["full logits are scored" in warning for warning in patched.warnings] == [True]
     assert_same_update(patched, stock)
+
+
+def with_adapters_scaled(model):
+    from peft.helpers import rescale_adapter_scale
+
+    return rescale_adapter_scale(model, 3.0)
+
+
+@contextmanager
+def without_dropout(model):
+    model.eval()
+    yield
+    model.train()
+
+
+@contextmanager
+def with_another_adapter(model):
+    model.set_adapter("other")
+    yield
+    model.set_adapter("default")
+
+
+def with_adapters_off(model):
+    return model.disable_adapter()
+
+
+def gradient_after_a_pass(changed):
+    """The change is undone before the backward pass, which is when a chunk of the head runs again."""
+    lora = _ON_THE_HEAD | {"init_lora_weights": False, "lora_dropout": 0.5 * (changed is without_dropout)}
+    trainer = training.build_trainer(Scenario(lora=lora))
+    model, inputs = trainer.model.train(), loss_inputs()
+    model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
+    model.set_adapter("default")
+    embedding = sharpen(model).get_input_embeddings().requires_grad_()
+    with changed(model):
+        loss = (score_once_more(trainer, model, inputs) * inputs["completion_mask"]).sum()
+    loss.backward()
+    return embedding.weight.grad
+
+
+@pytest.mark.parametrize("changed", [with_adapters_scaled, without_dropout, with_another_adapter, with_adapters_off])
+def test_a_chunk_of_the_head_runs_again_as_it_first_did(workers, changed):
+    patched, stock = (workers(OLD, each)(gradient_after_a_pass, changed, flags=SMALL_CHUNKS) for each in (True, False))
+    assert relative_error(patched, stock) < 1e-4
+
+
+def with_token_types(trainer):
+    """As a processor gives them for text alone. TRL trims them with each micro-batch's completions."""
+    generate = trainer._generate_and_score_completions
+
+    def with_zeros(inputs):
+        batch = generate(inputs)
+        return batch | {"token_type_ids": 0 * torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)}
+
+    trainer._generate_and_score_completions = with_zeros
+
+
+def test_token_types_are_regrouped_with_their_rows(train_both):
+    assert_parity(*train_both(NEW, Scenario(customise=with_token_types)))
 
 
 def test_a_head_with_hooks_keeps_the_router_loss_and_the_entropy_bonus(train_both):
