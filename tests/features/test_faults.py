@@ -42,9 +42,9 @@ def regroup_whatever_the_loss():
 
 
 def ignore_the_window():
-    from replacements._packing.segment import Visibility
+    from replacements._packing.visibility import Visibility
 
-    return mock.patch("replacements._packing.attention.Visibility", lambda function, _: Visibility(function, None))
+    return mock.patch("replacements._packing.visibility.Visibility", lambda function, _: Visibility(function, None))
 
 
 def with_fault(plant, function, *args):

@@ -31,7 +31,7 @@ def assert_same_update(patched, stock, tolerance=1e-4):
 def assert_same_logs(patched, stock):
     ignoring = _MOVED_BY_REGROUPING if "batching" in active_features(patched) else ()
     for ours, theirs in zip(patched.logs, stock.logs, strict=True):
-        assert ours.keys() - SAVINGS == theirs.keys()
+        assert ours.keys() - SAVINGS == theirs.keys() - SAVINGS  # A resumed run has its checkpoint's history.
         for name, value in theirs.items():
             if not any(part in name for part in (*_CLOCKS, *ignoring)):
                 # transformers 4 rounds the loss to four places.
