@@ -10,8 +10,9 @@ EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
 
+# Tests start processes of their own, and OpenMP threads that spin on a busy machine are 20 times slower.
 test: setup  ## Run every test
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 matrix: setup .stacks/triton/.installed $(EARLIER_PATCHES)  ## Train every TRL release stock and patched, and write the table
 	$(BIN)/python -m tests.matrix $(ONLY)

@@ -3,6 +3,7 @@
 A worker lives for the whole test run, since importing TRL takes seconds.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -16,7 +17,7 @@ from unittest import mock
 from tests.support.stacks import NEW, OLD, ROOT, folders_of
 
 RELEASES = (NEW, OLD)
-_TIME_LIMIT = 300
+_TIME_LIMIT = 600
 
 
 def environment(release=NEW, **variables):
@@ -79,10 +80,15 @@ def _serve(patched):
             module, name, args, kwargs, flags = pickle.load(sys.stdin.buffer)
             with mock.patch.dict(os.environ, flags):
                 reply = pickle.dumps((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+            trainer = getattr(sys.modules.get("trl.trainer.grpo_trainer"), "GRPOTrainer", None)
+            assert patched or not hasattr(trainer, "_patcher_release"), f"importing {module} patched a stock worker"
         except Exception:  # noqa: BLE001 (the caller raises it again)
             reply = pickle.dumps((False, traceback.format_exc()))
         replies.write(reply)
         replies.flush()
+        # Every trainer starts with a collection, and walking all that was imported would take longer than its run.
+        gc.collect()
+        gc.freeze()
 
 
 if __name__ == "__main__":
