@@ -10,6 +10,7 @@ from patcher import _flags, _hook
 from patcher._cli import import_check
 from tests.cli.support import grpo_patcher, run, write_package
 from tests.support.stacks import NEW, ROOT, trl_source
+from tests.support.worker import WITHOUT_EDITABLE
 
 
 def in_front(folder):
@@ -72,6 +73,7 @@ def test_a_torch_whose_record_is_empty_and_a_module_that_hides_ours(tmp_path):
     (tmp_path / "torch-2.9.0.dist-info").mkdir()
     write_package(tmp_path, "trl")
     (tmp_path / "replacements.py").touch()
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_EDITABLE)
     done = grpo_patcher("doctor", **in_front(tmp_path))
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     assert "replacements.py hides grpo-patcher's own `replacements` package" in done.stdout

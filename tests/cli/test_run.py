@@ -8,9 +8,10 @@ import pytest
 
 from tests.cli.support import grpo_patcher, run, write_package
 from tests.support.stacks import ROOT
+from tests.support.worker import WITHOUT_EDITABLE
 
 # What a stand-in for TRL sees as it is imported: the real one would cost seconds in each process.
-_TRL = "import sys; patched = any('patcher' in type(finder).__module__ for finder in sys.meta_path)"
+_TRL = "import sys; patched = any(type(finder).__module__ == 'patcher._hook' for finder in sys.meta_path)"
 _REPORT = """
 import json, sys, trl
 print(json.dumps([trl.patched, __name__, sys.argv[1:], sys.path[0], sys.flags.optimize]))
@@ -70,6 +71,7 @@ def test_a_closed_pipe_ends_a_command_quietly_as_it_does_without_us(here):
 def test_the_programs_own_module_called_patcher_is_named_and_not_imported(here):
     (project := here["cwd"] / "project").mkdir()
     (project / "patcher.py").write_text("print('imported')")
+    (here["cwd"] / "site" / "sitecustomize.py").write_text(WITHOUT_EDITABLE)
     (project / "train.py").write_text("import trl")
     done = run([sys.executable, "-m", "patcher", "run", "project/train.py"], **here)
     assert (done.stdout, "patcher.py hides grpo-patcher's own" in done.stderr) == ("", True), done.stderr

@@ -6,12 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.patcher.toy_trainer import SOURCE, write_fingerprints
-from tests.support.worker import ROOT, run_python
+from tests.support.worker import ROOT, WITHOUT_EDITABLE, run_python
 
 IMPORT = "import patcher, sys; from trl.trainer.grpo_trainer import GRPOTrainer\n"
 REPORT = "print(hasattr(GRPOTrainer, 'registered'), 'libcst' in sys.modules)\n"
-# An editable install has a finder of its own, which would win over the toy packages.
-WITHOUT_EDITABLE = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in f.__module__]"
 
 
 class Toy:

@@ -17,6 +17,8 @@ from unittest import mock
 from tests.support.stacks import NEW, OLD, ROOT, folders_of
 
 RELEASES = (NEW, OLD)
+# An editable install has a finder of its own, which would win over a package that hides ours.
+WITHOUT_EDITABLE = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in f.__module__]"
 _TIME_LIMIT = 600
 
 
