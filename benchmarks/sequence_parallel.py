@@ -4,21 +4,38 @@ Run as `python -m benchmarks.sequence_parallel`. Both runs are patched, with LoR
 """
 
 import argparse
+import dataclasses
 import tempfile
+from unittest import mock
 
 import numpy as np
 
 from benchmarks import measure, offline_model
 from benchmarks.ranks import on_ranks
 from benchmarks.training_run import OURS, Setting, train
-from benchmarks.workloads import LONG_COMPLETIONS
+from benchmarks.workloads import LONG_COMPLETIONS, WARM_UP
+
+
+def train_rank(setting):
+    """Memory counts from the first step. Before it, DDP's start copies all the weights, which are no activations."""
+    from transformers.trainer_callback import CallbackHandler
+
+    train(OURS, dataclasses.replace(setting, workload=WARM_UP), False)  # Loads the libraries' code and buffers.
+    begin, meters = CallbackHandler.on_train_begin, []
+
+    def metering(*args, **kwargs):
+        meters.append(measure.PeakMemory("cpu"))
+        return begin(*args, **kwargs)
+
+    with mock.patch.object(CallbackHandler, "on_train_begin", metering):
+        return dataclasses.replace(train(OURS, setting, False), megabytes=meters[0].megabytes())
 
 
 def measured(setting, size):
     """The slowest rank's time, the fullest rank's memory, and the update."""
     flag = {"PATCHER_SEQUENCE_PARALLEL": str(size)}
-    timed = on_ranks(train, OURS, setting, False, environment=flag)
-    metered = on_ranks(train, OURS, setting, False, environment=flag | measure.FOR_MEMORY)
+    timed = on_ranks(train_rank, setting, environment=flag)
+    metered = on_ranks(train_rank, setting, environment=flag | measure.FOR_MEMORY)
     return max(rank.seconds for rank in timed), max(rank.megabytes for rank in metered), timed[0].update
 
 
@@ -32,7 +49,7 @@ def main():
             measure.in_new_process(offline_model.save, folder, "60M", "cpu")
         setting = Setting(LONG_COMPLETIONS, options.model or folder, None, "cpu", "float32", None)
         (seconds, megabytes, update), split = measured(setting, 1), measured(setting, 2)
-    measure.print_header("ranks for each sequence", "time", "memory above idle on each rank", "update error")
+    measure.print_header("ranks for each sequence", "time", "activation memory on each rank", "update error")
     measure.print_row(1, f"{seconds:.1f} s", f"{megabytes:.0f} MB", "")
     measure.print_row(
         2,

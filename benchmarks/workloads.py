@@ -85,3 +85,4 @@ CONTEXTS = {
     for length in (250, 500, 1000, 2500)
 }
 LONG_COMPLETIONS = Workload(functools.partial(_one_length, 100, 3000), batch_size=1, accumulation=1, steps=1)
+WARM_UP = Workload(functools.partial(_one_length, 20, 100), batch_size=1, accumulation=1, steps=1)
