@@ -63,8 +63,8 @@ def report_backend(name: str | None) -> None:
     _backend = name
 
 
-def report_on(name: str, note: str = "") -> None:
-    _features[name] = Feature(True, note)
+def report_on(name: str, *notes: str) -> None:
+    _features[name] = Feature(True, "; ".join(filter(None, notes)))
 
 
 def report_off(reason: str, *names: str) -> None:

@@ -66,9 +66,14 @@ class SegmentAttention:
         groups = query.size(1) // key.size(1)
         grouped = groups > 1 and _takes_grouped_keys(query, key, value, mask, dropout)
         if groups > 1 and not grouped:
-            key, value = (t.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for t in (key, value))
+            key, value = repeated_heads(key, groups), repeated_heads(value, groups)
         output = scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
         return output.transpose(1, 2)
+
+
+def repeated_heads(states: Tensor, copies: int) -> Tensor:
+    """Each head of [1, heads, tokens, size], `copies` times in a row."""
+    return states.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2)
 
 
 def _lower_right(queries: int, keys: int) -> Tensor:

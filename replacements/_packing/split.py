@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from replacements._model.swap import swapped
+from replacements._packing.segment import repeated_heads
 from replacements._step_aside import StepAside
 
 
@@ -50,7 +51,7 @@ class Split:
         # A key head that the query heads of several ranks use goes to each of them.
         copies = math.lcm(key.size(1), self._ranks) // key.size(1)
         if copies > 1:
-            key, value = (t.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for t in (key, value))
+            key, value = repeated_heads(key, copies), repeated_heads(value, copies)
         originals = (query, key, value)
         parts = [t[0].unflatten(0, (self._ranks, -1)).transpose(1, 2).flatten(2) for t in originals]
         received = self._exchanged(torch.cat(parts, dim=2)).flatten(0, 1)[: self.total]

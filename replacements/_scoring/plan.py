@@ -92,7 +92,7 @@ def make_plan(trainer: Any, inspected: Inspected, batch: Batch, *, with_router_l
             window = _open_window(trainer, inspected)
         except StepAside as reason:
             if record_elements is not None:
-                _status.report_on("sharing", "; ".join(filter(None, [f"within a micro-batch only: {reason}", note])))
+                _status.report_on("sharing", f"within a micro-batch only: {reason}", note)
     return Plan(rows, keep_padding is not None, record_elements, idle or [False] * count, window)
 
 
@@ -102,7 +102,7 @@ def _report_head(inspected: Inspected, note: str) -> None:
         _status.fall_back(f"the model's full logits are scored, which takes more memory, since {inspected.head}")
     elif isinstance(inspected.head, OwnHead):
         chunks = f"the model's own logits are scored in chunks, since {inspected.head.reason}"
-        _status.report_on("head", "; ".join(filter(None, [chunks, note])))
+        _status.report_on("head", chunks, note)
     else:
         _status.report_on("head", note)
 

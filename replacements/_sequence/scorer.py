@@ -52,9 +52,9 @@ def split_scoring(trainer: Any, model_pass: ModelPass, batch: Batch, batch_size:
 def _report(group: dist.ProcessGroup) -> None:
     features = _status.status().features
     note = features["packing"].reason
-    _status.report_on("packing", "; ".join(filter(None, [f"each row is split over {group.size()} ranks", note])))
+    _status.report_on("packing", f"each row is split over {group.size()} ranks", note)
     if features["sharing"].active:
-        _status.report_on("sharing", "; ".join(filter(None, ["within a micro-batch only: rows are split", note])))
+        _status.report_on("sharing", "within a micro-batch only: rows are split", note)
 
 
 class _SplitScorer(Scorer):
