@@ -4,15 +4,20 @@ PIP := $(BIN)/python -m pip install --quiet
 # The newest patch of each minor release of TRL, and then the other patches.
 RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
+# Tests start processes of their own, and OpenMP threads that spin on a busy machine are 20 times slower.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+SLOW_TESTS := $(addprefix tests/,distributed kernels matrix sweep test_example.py test_gpu_check.py test_install.py)
 
-.PHONY: example test lint setup gpu-check sweep matrix fingerprints evidence
+.PHONY: example test test-slow lint setup gpu-check sweep matrix fingerprints evidence
 
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
 
-# Tests start processes of their own, and OpenMP threads that spin on a busy machine are 20 times slower.
-test: setup  ## Run every test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+test: setup  ## Run all tests but the slow ones
+	$(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS))
+
+test-slow: setup  ## Run the tests that start ranks, compile, install, or train a real model
+	$(PYTEST) $(SLOW_TESTS)
 
 matrix: setup .stacks/triton/.installed $(EARLIER_PATCHES)  ## Train every TRL release stock and patched, and write the table
 	$(BIN)/python -m tests.matrix $(ONLY)
@@ -30,6 +35,7 @@ lint: .venv/.built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 # In an environment that already has requirements/dev.txt, with a CUDA build of torch. Needs no network.
 # Without a toolkit it keeps the extension that is installed: PyPI's nvcc is out of reach offline.

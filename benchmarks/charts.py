@@ -41,7 +41,7 @@ def speed_and_memory(figures, caption, path):
     _bars(speed, "Speed", {who: speeds[who] for who in megabytes}, "{:.1f}×")
     _bars(memory, "Peak memory above idle", megabytes, "{:,.0f} MB")
     steps = {who: speeds[who] for who in (FAIR, *FEATURE_BY_FEATURE, OURS)}
-    _bars(features, "Speed, feature by feature", steps, "{:.1f}×", [_label(FAIR), *FEATURE_BY_FEATURE, "+ batching"])
+    _bars(features, "Speed, feature by feature", steps, "{:.1f}×", [_label(FAIR), *FEATURE_BY_FEATURE, "+ merging"])
     _save(figure, caption, path)
 
 

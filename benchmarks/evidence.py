@@ -23,9 +23,9 @@ def _megabytes(who, setting):
 def speed(options):
     setting = training.setting_for("rollouts", options)
     training.print_header()
-    results = {}
-    for who in (FAIR, OURS, OLD, *FEATURE_BY_FEATURE):
-        results[who] = training.measured(who, setting, time_only=True)
+    contestants, results = (FAIR, OURS, OLD, *FEATURE_BY_FEATURE), {}
+    for who, timed in zip(contestants, training.timed_runs(contestants, setting), strict=True):
+        results[who] = training.metered(who, setting, timed, time_only=True)
         if who in _COMPARED:
             results[who].megabytes = _megabytes(who, setting)
         training.print_result("rollouts", who, results[who], results[FAIR])

@@ -26,14 +26,16 @@ _PARITY_TESTS = [
     "tests/parity/test_training.py",
     "tests/features/test_models.py",
     "tests/features/test_training.py",
+    "tests/features/test_merging.py",
     "tests/features/test_invariance.py",
 ]
 # The newest TRL alone, and nothing that is about CPUs: the whole check has ten minutes.
 _ON_THE_DEVICE = "not 0.24.0 and not cpu and not any_schedule and not bit_for_bit"
+_ON_THE_DEVICE += " and not 0_18 and not free_memory and not cost_of_a_token and not flash_kernel"
 _IN_REHEARSAL = "1.20.0 and across_micro_steps and plain"
 _SELF_CHECK = """
 import sys, torch
-from replacements._backends import choice, self_check
+from replacements._ops.backends import choice, self_check
 device = torch.device(sys.argv[1])
 sys.exit(self_check.disagreement(choice.backend_for(device), device))
 """
@@ -84,7 +86,7 @@ class Check:
         with tempfile.TemporaryDirectory() as folder:
             measure.in_new_process(offline_model.save, folder, "tiny" if self.rehearse else "1.5B", self.device)
             training.print_header()
-            for workload in ["rollouts"] if self.rehearse else ["rollouts", "long-prompts"]:
+            for workload in ["rollouts"] if self.rehearse else ["rollouts", "long-prompts", "launch-1x8"]:
                 setting = Setting(workload, folder, None, self.device, "bfloat16", 1 if self.rehearse else 4)
                 training.report(setting, time_only=True, peers=[LIGER] if self.has_liger else [])
 

@@ -10,18 +10,38 @@ import dataclasses
 import numpy as np
 
 from benchmarks import measure
-from benchmarks.training_run import AS_IT_IS, FAIR, INVARIANT, OLD, OLD_STACK, OURS, OURS_ON_OLD, Setting, train
+from benchmarks.training_run import (
+    AS_IT_IS,
+    FAIR,
+    INVARIANT,
+    OLD,
+    OLD_STACK,
+    OURS,
+    OURS_ON_OLD,
+    Setting,
+    train,
+    workload_of,
+)
 from benchmarks.workloads import WORKLOADS
 from patcher._replay.rollouts import RolloutsError, read_rollouts
 
 
-def measured(who, setting, *, time_only):
-    """Time comes from one process. Memory and FLOPs, whose meters slow a run, come from another."""
-    timed = measure.in_new_process(train, who, setting, False)
+def timed_runs(contestants, setting):
+    """On a CPU they take turns, step by step. A GPU may not hold them all at once."""
+    if setting.device != "cpu":
+        return [measure.in_new_process(train, who, setting, False) for who in contestants]
+    # One thread launches the operators, as for a GPU.
+    threads = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} if workload_of(setting).launch_bound else {}
+    return measure.taking_turns(train, [(who, setting, False) for who in contestants], threads)
+
+
+def metered(who, setting, timed, *, time_only):
+    """Memory, operators and FLOPs come from a run of their own, since their meters slow it."""
     if time_only:
-        return dataclasses.replace(timed, megabytes=None if setting.device == "cpu" else timed.megabytes, flops=None)
-    metered = measure.in_new_process(train, who, setting, True, environment=measure.FOR_MEMORY)
-    return dataclasses.replace(metered, seconds=timed.seconds)
+        megabytes = None if setting.device == "cpu" else timed.megabytes
+        return dataclasses.replace(timed, megabytes=megabytes, flops=None, operators=None)
+    counted = measure.in_new_process(train, who, setting, True, environment=measure.FOR_MEMORY)
+    return dataclasses.replace(counted, seconds=timed.seconds)
 
 
 def print_result(workload, who, result, baseline):
@@ -30,7 +50,7 @@ def print_result(workload, who, result, baseline):
         return (
             ""
             if value is None
-            else f"{value / scale:,.{int(scale > 1)}f}{unit} ({value / getattr(baseline, name):.2f}×)"
+            else f"{value / scale:,.{int(scale > 1)}f}{unit} ({value / max(getattr(baseline, name), 1):.2f}×)"
         )
 
     error = np.linalg.norm(result.update - baseline.update) / np.linalg.norm(baseline.update)
@@ -41,20 +61,23 @@ def print_result(workload, who, result, baseline):
         f"{baseline.seconds / result.seconds:.2f}×",
         against("megabytes", " MB"),
         against("tokens", ""),
+        f"{result.calls:.1f}",
+        against("operators", ""),
         against("flops", "", 1e12),
         "" if result is baseline else f"{error:.0e}",
     )
 
 
 def print_header():
-    measure.print_header("workload", "by", "time", "speed", "memory above idle", "tokens run", "TFLOP", "update error")
+    counts = "tokens run", "model calls a step", "operators a step", "TFLOP"
+    measure.print_header("workload", "by", "time", "speed", "memory above idle", *counts, "update error")
 
 
 def report(setting, *, time_only, peers, stock=FAIR, ours=OURS):
-    baseline = measured(stock, setting, time_only=time_only)
-    print_result(setting.workload, stock, baseline, baseline)
-    for who in [ours, *peers]:
-        print_result(setting.workload, who, measured(who, setting, time_only=time_only or who != ours), baseline)
+    contestants, results = [stock, ours, *peers], {}
+    for who, timed in zip(contestants, timed_runs(contestants, setting), strict=True):
+        results[who] = metered(who, setting, timed, time_only=time_only or who in peers)
+        print_result(setting.workload, who, results[who], results[stock])
 
 
 def add_setting_options(parser):
@@ -84,7 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated; default: all")
     add_setting_options(parser)
-    parser.add_argument("--time-only", action="store_true", help="leave out the runs for memory and FLOPs")
+    parser.add_argument("--time-only", action="store_true", help="leave out the runs for memory, operators and FLOPs")
     parser.add_argument("--as-it-is", action="store_true", help="also time TRL with its CPU head scoring padding")
     parser.add_argument("--invariant", action="store_true", help="also time PATCHER_BATCH_INVARIANT=1")
     parser.add_argument("--old-trl", action="store_true", help="also measure TRL 0.24, stock and patched")

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import patcher
-from benchmarks import measure
+from benchmarks import measure, offline_model
 from benchmarks.workloads import WORKLOADS, Workload
 from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
 
@@ -22,11 +22,12 @@ INVARIANT, LIGER = "grpo-patcher, batch invariant", "TRL with Liger Kernel"
 OLD, OURS_ON_OLD = "TRL 0.24", "grpo-patcher on TRL 0.24"
 # Each has the features of the one before it, and one more.
 FEATURE_BY_FEATURE = {
-    "head": "native,packing,skipping,batching",
-    "+ native": "packing,skipping,batching",
-    "+ packing": "sharing,skipping,batching",
-    "+ sharing": "skipping,batching",
-    "+ skipping": "batching",
+    "head": "native,packing,skipping,batching,merging",
+    "+ native": "packing,skipping,batching,merging",
+    "+ packing": "sharing,skipping,batching,merging",
+    "+ sharing": "skipping,batching,merging",
+    "+ skipping": "batching,merging",
+    "+ batching": "merging",
 }
 _FLAGS = {
     OURS: {},
@@ -34,6 +35,7 @@ _FLAGS = {
     INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
     **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},
 }
+_WARM_UP_STEPS = 2
 OLD_STACK = Path(__file__).parents[1] / ".stacks" / "trl-0.24"
 
 
@@ -53,45 +55,59 @@ class Result:
     seconds: float
     megabytes: float
     tokens: int
+    calls: float
+    """Of the model, in each step."""
+    operators: float
+    """Those that torch dispatches in each step, views included."""
     flops: int
     update: object
     """A NumPy array: a tensor would not outlive the process that sends it."""
 
 
-class MatrixFlops(TorchDispatchMode):
-    """Counts matrix products and attention. Attention is charged only for the pairs that a causal mask leaves."""
+class Operators(TorchDispatchMode):
+    """Counts operators, and the FLOPs of products and of the pairs of tokens that a causal mask leaves attention."""
 
     def __init__(self):
         super().__init__()
-        self.total = 0
+        self.count = self.flops = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
         name = function.overloadpacket.__name__.rstrip("_")
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             left, right = args[1:3] if "add" in name else args[:2]
-            self.total += 2 * left.numel() * right.size(-1)
+            self.flops += 2 * left.numel() * right.size(-1)
         elif name == "_linear_pointwise":
-            self.total += 2 * args[0].numel() * args[1].size(0)
+            self.flops += 2 * args[0].numel() * args[1].size(0)
         elif name.startswith(("_scaled_dot_product", "_efficient_attention")):
             backward = name.endswith("backward")
             query, key = args[1:3] if backward else args[:2]
             axis = 1 if name.startswith("_efficient") else 2
             mean_keys = key.size(axis) - (query.size(axis) - 1) / 2
-            self.total += int((10 if backward else 4) * query.numel() * mean_keys)
+            self.flops += int((10 if backward else 4) * query.numel() * mean_keys)
         return function(*args, **(kwargs or {}))
 
 
-def build_trainer(setting, folder, *, liger=False):
+def workload_of(setting):
+    named = isinstance(setting.workload, str)
+    return WORKLOADS[setting.workload] if named else setting.workload
+
+
+def build_trainer(setting, folder, **config):
     from peft import LoraConfig, get_peft_model
 
-    workload = WORKLOADS[setting.workload] if isinstance(setting.workload, str) else setting.workload
+    workload = workload_of(setting)
     groups = workload.groups(setting.rollouts)
-    model = load_model(setting.model, setting.dtype)
+    if workload.launch_bound:
+        model, tokenizer = offline_model.launch_bound()
+        model = model.to(getattr(torch, setting.dtype))
+    else:
+        model, tokenizer = load_model(setting.model, setting.dtype), load_tokenizer(setting.model)
     torch.manual_seed(0)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
     return replaying_trainer(
         model,
-        load_tokenizer(setting.model),
+        tokenizer,
         groups,
         folder,
         generate=bool(workload.generated_tokens),
@@ -99,15 +115,45 @@ def build_trainer(setting, folder, *, liger=False):
         gradient_accumulation_steps=workload.accumulation,
         generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, len(groups[0].completions)),
         max_completion_length=workload.generated_tokens or 1024,
-        max_steps=setting.steps or workload.steps,
+        max_steps=(setting.steps or workload.steps) + _WARM_UP_STEPS * workload.launch_bound,
         gradient_checkpointing=True,
-        use_cpu=setting.device == "cpu",
         bf16=setting.dtype == "bfloat16",
-        use_liger_kernel=liger,
+        **{"use_cpu": setting.device == "cpu"} | config,
     )
 
 
-def train(who, setting, count_flops):
+def _measured_training(trainer, setting, count_operators, turn):
+    """A launch-bound workload is measured from the end of its warm-up, and any other from its start."""
+    from transformers import TrainerCallback
+
+    tokens, operators, meters = [], Operators(), {}
+    warm_up = _WARM_UP_STEPS * workload_of(setting).launch_bound
+
+    def start():
+        tokens.clear()
+        operators.count = operators.flops = 0
+        meters.update(peak=measure.PeakMemory(setting.device), start=measure.now(setting.device))
+
+    class BetweenSteps(TrainerCallback):
+        def on_step_end(self, args, state, control, **ignored):
+            if turn:
+                paused = measure.now(setting.device)
+                turn.give_way()
+                meters["start"] += measure.now(setting.device) - paused
+            if state.global_step == warm_up:
+                start()
+
+    trainer.add_callback(BetweenSteps())
+    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    start()
+    with operators if count_operators else contextlib.nullcontext():
+        trainer.train()
+    seconds, steps = measure.now(setting.device) - meters["start"], trainer.state.global_step - warm_up
+    counts = sum(tokens), len(tokens) / steps, operators.count / steps, operators.flops
+    return Result(seconds, meters["peak"].megabytes(), *counts, update=None)
+
+
+def train(who, setting, count_operators, turn=None):
     patched = who in _FLAGS
     os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": "0"} | _FLAGS.get(who, {"PATCHER_DISABLE": "1"})
     if who in (OLD, OURS_ON_OLD):
@@ -119,19 +165,15 @@ def train(who, setting, count_flops):
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         if setting.device == "cuda":  # Triton compiles, and cuBLAS and the kernels load, on first use.
-            build_trainer(replace(setting, steps=1), folder, liger=who == LIGER).train()
-        trainer = build_trainer(setting, folder, liger=who == LIGER)
+            build_trainer(replace(setting, steps=1), folder, use_liger_kernel=who == LIGER).train()
+        trainer = build_trainer(setting, folder, use_liger_kernel=who == LIGER)
         trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         before = torch.nn.utils.parameters_to_vector(trained).detach()
-        tokens, flops = [], MatrixFlops()
-        trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
-        peak, start = measure.PeakMemory(setting.device), measure.now(setting.device)
-        with flops if count_flops else contextlib.nullcontext():
-            trainer.train()
-        seconds, megabytes = measure.now(setting.device) - start, peak.megabytes()
+        with turn or contextlib.nullcontext():
+            result = _measured_training(trainer, setting, count_operators, turn)
     update = torch.nn.utils.parameters_to_vector(trained).detach() - before
     if patched:
         for name, feature in patcher.status().features.items():
             if not feature.active and who not in FEATURE_BY_FEATURE:
                 print(f"{name} was off: {feature.reason}", file=sys.stderr)
-    return Result(seconds, megabytes, sum(tokens), flops.total, update.float().cpu().numpy())
+    return replace(result, update=update.float().cpu().numpy())

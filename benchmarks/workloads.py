@@ -57,6 +57,8 @@ class Workload:
     steps: int
     generated_tokens: int = 0
     """If set, the model really generates up to this many, and only the rewards are replayed."""
+    launch_bound: bool = False
+    """It runs on a model so narrow that the host's time is all that a call costs, whatever `--model` is."""
 
 
 def _long_prompts(rollouts):
@@ -65,6 +67,14 @@ def _long_prompts(rollouts):
 
 def _nothing_to_save(rollouts):
     return synthetic(4, (4, 4), (383, 383), tied_share=0)
+
+
+def _short_rows(tied_share, rollouts):
+    return synthetic(8, (7, 11), (5, 13), tied_share)
+
+
+def _launch_bound(batch_size, accumulation, tied_share=0):
+    return Workload(functools.partial(_short_rows, tied_share), batch_size, accumulation, steps=20, launch_bound=True)
 
 
 def _one_length(prompt, completion, rollouts):
@@ -77,6 +87,10 @@ WORKLOADS = {
     "long-prompts": Workload(_long_prompts, batch_size=1, accumulation=8, steps=1),
     "nothing-to-save": Workload(_nothing_to_save, batch_size=4, accumulation=2, steps=1),
     "with-generation": Workload(_recorded_or_alike, batch_size=8, accumulation=2, steps=1, generated_tokens=128),
+    "launch-1x8": _launch_bound(1, 8),
+    "launch-2x8": _launch_bound(2, 8, tied_share=0.46),
+    "launch-8x2": _launch_bound(8, 2),
+    "launch-32x1": _launch_bound(32, 1),
 }
 
 # A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.

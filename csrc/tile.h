@@ -1,4 +1,4 @@
-// What the kernels are given. replacements/_backends/base.py describes the same contract for Python.
+// What the kernels are given. replacements/_ops/backends/base.py describes the same contract for Python.
 #pragma once
 
 #include <cstdint>

@@ -33,7 +33,8 @@ class Progress(TrainerCallback):
         if "reward" in logs:
             print(
                 f"step {state.global_step:>3}/{state.max_steps}   correct {logs['reward']:4.0%}   "
-                f"entropy {logs['entropy']:.2f}   gradient norm {logs['grad_norm']:.3f}",
+                f"entropy {logs['entropy']:.2f}   gradient norm {logs['grad_norm']:.3f}   "
+                f"model calls {logs.get('patcher/model_calls', 'not counted')}",
                 flush=True,
             )
 
@@ -50,8 +51,8 @@ def main():
         config = GRPOConfig(
             output_dir=scratch,
             max_steps=options.steps,
-            per_device_train_batch_size=8,
-            gradient_accumulation_steps=2,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=8,
             num_generations=8,
             max_completion_length=20,
             learning_rate=3e-4,

@@ -8,7 +8,17 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-FEATURES = ("head", "native", "packing", "sharing", "skipping", "batching")
+NEEDS = {
+    "head": None,
+    "native": "head",
+    "packing": "head",
+    "sharing": "packing",
+    "skipping": "head",
+    "batching": "head",
+    "merging": "head",
+}
+"""Each feature, and the one that it needs."""
+FEATURES = tuple(NEEDS)
 BACKENDS = ("auto", "cuda", "cpu", "torch")
 
 _PREFIX = "PATCHER_"
@@ -29,6 +39,8 @@ class Flags(NamedTuple):
     """Which kernels run the head."""
     chunk_mb: float | None = None
     """The most memory that a tile of logits may take. None leaves it to the back end."""
+    max_tokens: int | None = None
+    """The most tokens that merging may put into one model call. None: chosen for the device."""
     batch_invariant: bool = False
     """A row's log-probabilities do not depend on its batch, bit for bit. If they would, that is an error."""
     sequence_parallel: int = 1
@@ -46,6 +58,11 @@ class Flags(NamedTuple):
         if self.sequence_parallel > 1:
             return f"PATCHER_SEQUENCE_PARALLEL={self.sequence_parallel}"
         return "PATCHER_BATCH_INVARIANT" if self.batch_invariant else None
+
+
+def needs(feature: str) -> str:
+    """The reason for a feature to be off when the one that it needs is."""
+    return f"needs the feature {NEEDS[feature]}"
 
 
 def _boolean(text: str) -> bool:
@@ -87,6 +104,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_STRICT": (_boolean, _A_BOOLEAN),
     "PATCHER_BACKEND": (_backend, f"one of {', '.join(BACKENDS)}"),
     "PATCHER_CHUNK_MB": (_positive_number, "a positive number of megabytes"),
+    "PATCHER_MAX_TOKENS": (_positive_integer, "a whole number of tokens, from 1"),
     "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
     "PATCHER_SEQUENCE_PARALLEL": (_positive_integer, "a whole number of ranks, from 1"),
     "PATCHER_GENERATION_STEPS": (_positive_integer, "a whole number of micro-batches, from 1"),

@@ -140,7 +140,7 @@ def replacements_hidden() -> str | None:
     if found is None:
         return None  # A broken install: the trainer's own import says so.
     folders = found.submodule_search_locations or ()
-    if any(os.path.exists(os.path.join(folder, "_trl.py")) for folder in folders):
+    if any(os.path.exists(os.path.join(folder, "_trl")) for folder in folders):
         return None
     return (
         f"{found.origin or next(iter(folders))} hides grpo-patcher's own `replacements` package. Rename it, or if it "

@@ -81,6 +81,16 @@ def require_no_promise(reason: str) -> None:
         raise broken_promise(reason)
 
 
+def leave_to_trl(reason: str) -> None:
+    """Says that TRL's own scoring runs. Raises FallbackError if a flag forbids that."""
+    report_backend(None)
+    report_off("needs the feature head", *_flags.FEATURES)
+    report_off(reason, "head")
+    require_no_promise(reason)
+    if reason != SWITCHED_OFF:
+        fall_back(f"TRL's own scoring runs, since {reason}")
+
+
 def fall_back(message: str) -> None:
     """Says, once, that slower code runs. Under `PATCHER_STRICT` it raises, every time."""
     if _flags.current().strict:

@@ -1,6 +1,6 @@
 """How a feature says that it cannot be exact here."""
 
-from patcher import _flags, _status
+from collections.abc import Callable
 
 
 class StepAside(Exception):
@@ -11,11 +11,16 @@ class OwnLogits(StepAside):
     """Our head cannot stand in for the model's, but the model's own logits can still be scored."""
 
 
-def leave_to_trl(reason: str) -> None:
-    """Says that TRL's own scoring runs. Raises FallbackError if a flag forbids that."""
-    _status.report_backend(None)
-    _status.report_off("needs the feature head", *_flags.FEATURES)
-    _status.report_off(reason, "head")
-    _status.require_no_promise(reason)
-    if reason != _status.SWITCHED_OFF:
-        _status.fall_back(f"TRL's own scoring runs, since {reason}")
+def refuse(reason: str | None) -> None:
+    """Raises StepAside if there is a reason."""
+    if reason:
+        raise StepAside(reason)
+
+
+def why_not(check: Callable[[], object]) -> str | None:
+    """The reason that `check` steps aside for, if it does."""
+    try:
+        check()
+    except StepAside as reason:
+        return str(reason)
+    return None

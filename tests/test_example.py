@@ -23,6 +23,7 @@ def test_the_example_trains_a_real_model_as_stock_trl_does(tmp_path):
     stock_printed, theirs = train(tmp_path / "stock", PATCHER_DISABLE="1")
     assert "back end cpu" in printed
     assert "back end none" in stock_printed
+    assert re.search(r"model calls [12]\.0\n.*merging +on", printed, re.DOTALL)
     progress = r"correct +(\d+%) .* gradient norm (\S+)"
     assert re.search(progress, printed).groups() == re.search(progress, stock_printed).groups()
     assert all(value.any() for value in theirs.values())

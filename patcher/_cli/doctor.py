@@ -21,7 +21,6 @@ Paste its output into a bug report. Exits with 1 if it finds a problem."""
 
 _PACKAGES = ("grpo-patcher", "trl", "torch", "transformers", "accelerate", "peft", "libcst")
 _IF_INSTALLED = ("deepspeed", "liger-kernel", "triton", "unsloth", "vllm")
-_NEEDS = {"native": "head", "packing": "head", "sharing": "packing", "skipping": "head", "batching": "head"}
 
 
 @dataclass
@@ -118,8 +117,8 @@ def _add_features(report: _Report, flags: _flags.Flags) -> None:
             reason = _status.SWITCHED_OFF
         elif not report.patched:
             reason = "TRL is not patched"
-        elif name in _NEEDS and not report.features[_NEEDS[name]]["available"]:
-            reason = f"needs the feature {_NEEDS[name]}"
+        elif (needed := _flags.NEEDS[name]) and not report.features[needed]["available"]:
+            reason = _flags.needs(name)
         elif name == "native" and report.backend["name"] in (None, "torch"):
             reason = "the compiled kernels do not run"
         report.features[name] = {"available": not reason, "reason": reason}

@@ -55,7 +55,7 @@ def _findings() -> Iterator[Any]:
     yield torch.__version__
     if hidden := _hook.replacements_hidden():
         sys.exit(hidden)
-    from replacements._backends.choice import backend_for
+    from replacements._ops.backends.choice import backend_for
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     name = backend_for(device).name

@@ -1,7 +1,7 @@
 """The edits to TRL's trainers, one a file. Private: only the import hook and the command line use them."""
 
 # They apply in the order of these imports. The second group wraps code that the first has to read or wrap.
-from patcher.transforms import logprobs, loss_mask, prepare_inputs, temperature, trainer_class
+from patcher.transforms import logprobs, loss_mask, temperature, trainer_class, training_step
 
 # isort: split
 from patcher.transforms import compute_loss, generation_batch
@@ -17,8 +17,8 @@ __all__ = [
     "identify",
     "logprobs",
     "loss_mask",
-    "prepare_inputs",
     "rewrite",
     "temperature",
     "trainer_class",
+    "training_step",
 ]

@@ -35,10 +35,13 @@ def transform(versions: str) -> Callable[[_Edit], _Edit]:
     return register
 
 
-def method_transform(*names: str, versions: str, only_if_known: bool = False) -> Callable[[_MethodEdit], _MethodEdit]:
+def method_transform(
+    *names: str, versions: str, only_if_known: bool = False, optional: bool = False
+) -> Callable[[_MethodEdit], _MethodEdit]:
     """Registers an edit of one method: the first of `names` that the trainer has.
 
     With `only_if_known`, a method that no tested release has must still fit the edit, but is left as it is.
+    With `optional`, such a method need not even fit, or exist.
     """
 
     def register(edit: _MethodEdit) -> _MethodEdit:
@@ -47,6 +50,8 @@ def method_transform(*names: str, versions: str, only_if_known: bool = False) ->
             members = owner.body.body
             methods = [node for node in members if isinstance(node, cst.FunctionDef)]
             method = next((name for name in names if any(node.name.value == name for node in methods)), names[-1])
+            if optional and method in identity.unknown:
+                return module
             original = exactly_one([node for node in methods if node.name.value == method], f"method {method}")
             edited = edit(original)
             if only_if_known and method in identity.unknown:

@@ -35,7 +35,7 @@ def use_returned_mask(method: cst.FunctionDef) -> cst.FunctionDef:
     scores = cst.Assign([cst.AssignTarget(cst.Name("_scores"))], call)
     unpack = statements(
         f"{code_of(assign.targets[0].target)} = _scores\n"
-        f"{mask} = {RUNTIME}.returned_mask(_scores, {_attention_mask(call)}, {mask})\n"
+        f"{mask} = {RUNTIME}.returned_mask(self, _scores, {_attention_mask(call)}, {mask})\n"
     )
     return with_body(method, [*before, body[at].with_changes(body=[scores]), *unpack, *derived, *body[at + 1 :]])
 

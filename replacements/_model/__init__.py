@@ -1,1 +1,1 @@
-"""Looking into a model, and running it with our head in place of its own."""
+"""What a model can do, found by probes on first use, and temporary changes to it."""

@@ -1,36 +1,50 @@
 """Changes how a model's layers are checkpointed, for the length of some forward calls."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch.utils.checkpoint
-from torch import nn
 
+from replacements._model.modules import Modules
 from replacements._model.swap import swapped
+from replacements._step_aside import StepAside
 
 _FUNCTION = "_gradient_checkpointing_func"
 _WRAPPERS_FUNCTION = "checkpoint_fn"  # Of torch's wrapper module, which FSDP's `activation_checkpointing` adds.
 _Checkpoint = Callable[..., Any]
 
 
-def are_transformers_own(modules: Sequence[nn.Module]) -> bool:
-    """Or torch's own, in its wrapper module. Only those can be changed."""
-    functions = [vars(module)[_FUNCTION] for module in modules if _FUNCTION in vars(module)]
+def require_known(modules: Modules) -> None:
+    """Only the checkpoints of transformers and of torch's wrapper module can be changed."""
+    functions = [vars(module)[_FUNCTION] for module in modules.having(_FUNCTION)]
     # transformers leaves a partial when it switches checkpointing on, and torch's bare function when off.
     usual = all(isinstance(each, functools.partial) or each is torch.utils.checkpoint.checkpoint for each in functions)
-    wrappers = [vars(module)[_WRAPPERS_FUNCTION] for module in modules if _WRAPPERS_FUNCTION in vars(module)]
-    return usual and all(getattr(each, "func", None) is torch.utils.checkpoint.checkpoint for each in wrappers)
+    wrappers = [vars(module)[_WRAPPERS_FUNCTION] for module in modules.having(_WRAPPERS_FUNCTION)]
+    if not (usual and all(getattr(each, "func", None) is torch.utils.checkpoint.checkpoint for each in wrappers)):
+        raise StepAside("the model's gradient checkpointing is not transformers' own")
 
 
-def non_reentrant(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+def share_of_layers(modules: Modules) -> float:
+    """The share of the model's layers that are checkpointed."""
+    if modules.having(_WRAPPERS_FUNCTION):
+        return 1.0
+    layers = modules.having(_FUNCTION)
+    return sum(bool(getattr(layer, "gradient_checkpointing", False)) for layer in layers) / max(len(layers), 1)
+
+
+def switched_off(modules: Modules) -> AbstractContextManager[None]:
+    return _changed(modules, lambda checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
+
+
+def non_reentrant(modules: Modules) -> AbstractContextManager[None]:
     """A reentrant checkpoint builds no graph inside a layer, and runs a backward pass of its own for each call."""
     return _changed(modules, lambda checkpoint: functools.partial(checkpoint, use_reentrant=False))
 
 
 def recomputing_within(
-    modules: Sequence[nn.Module], scope: Callable[[], AbstractContextManager[None]]
+    modules: Modules, scope: Callable[[], AbstractContextManager[None]]
 ) -> AbstractContextManager[None]:
     """Layers checkpointed in here enter `scope()` whenever they run, so during the backward pass too."""
 
@@ -45,9 +59,9 @@ def recomputing_within(
 
 
 @contextmanager
-def _changed(modules: Sequence[nn.Module], change: Callable[[_Checkpoint], _Checkpoint]) -> Iterator[None]:
+def _changed(modules: Modules, change: Callable[[_Checkpoint], _Checkpoint]) -> Iterator[None]:
     def under(name: str) -> AbstractContextManager[None]:
-        return swapped(name, ((module, change(vars(module)[name])) for module in modules if name in vars(module)))
+        return swapped(name, ((module, change(vars(module)[name])) for module in modules.having(name)))
 
     with under(_FUNCTION), under(_WRAPPERS_FUNCTION):
         yield

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from replacements._backends.base import FLOAT_DTYPES
-from replacements._engines import sharding
+from replacements._distributed import sharding
 from replacements._model.swap import swapped
+from replacements._ops.backends.base import FLOAT_DTYPES
 from replacements._step_aside import OwnLogits, StepAside
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from replacements._backends.base import Activation
-from replacements._engines import sharding
-from replacements._engines.engine import engine_of
-from replacements._head.function import score_tokens
+from replacements._distributed import sharding
+from replacements._distributed.engine import engine_of
 from replacements._model.head import head_replaced, runs_in_float32
 from replacements._model.swap import probe_tokens, probing
+from replacements._ops.backends.base import Activation
+from replacements._ops.head.function import score_tokens
 from replacements._step_aside import OwnLogits
 
 _REAL = 4  # positions that keep the layer's true output

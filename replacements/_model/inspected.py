@@ -9,12 +9,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from replacements._engines import sharding
-from replacements._engines.agreement import agreed
-from replacements._engines.engine import Engine, engine_of, unwrapped
+from replacements._distributed import sharding
+from replacements._distributed.agreement import agreed
+from replacements._distributed.engine import Engine, engine_of, unwrapped
 from replacements._model.head import head_replaced, plain_head
 from replacements._model.head_probe import LogitRule, measure_logit_rule
+from replacements._model.modules import Modules
 from replacements._model.own_head import OwnHead, body_tapped, find_own_head
+from replacements._model.traits import Traits, read_traits
 from replacements._step_aside import OwnLogits, StepAside
 
 _Finding = TypeVar("_Finding")
@@ -33,12 +35,15 @@ class Inspected(NamedTuple):
     """The object that TRL passed in. Gradients are reduced only if it is the one called."""
     model: nn.Module
     head: FusedHead | OwnHead | str
-    """Or why the model's full logits have to be scored."""
-    modules: list[nn.Module]
+    """A string says why the model's full logits have to be scored."""
+    modules: Modules
+    traits: Traits
+    engine: Engine
 
     @property
-    def engine(self) -> Engine:
-        return engine_of(self.wrapped)
+    def attention(self) -> str:
+        model: Any = self.model
+        return str(model.config.get_text_config()._attn_implementation)
 
     def chunked_head(self) -> FusedHead | OwnHead:
         if isinstance(self.head, str):
@@ -64,8 +69,10 @@ def takes(model: nn.Module, argument: str) -> bool:
 
 def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
     """Raises StepAside if only TRL can score with this model."""
-    model, head = check_head(wrapped, device, engine_of(wrapped))
-    return Inspected(wrapped, model, head, list(model.modules()))
+    engine = engine_of(wrapped)
+    model, head = check_head(wrapped, device, engine)
+    modules = Modules(model)
+    return Inspected(wrapped, model, head, modules, read_traits(modules), engine)
 
 
 def check_head(wrapped: nn.Module, device: torch.device, caller: Engine) -> tuple[nn.Module, FusedHead | OwnHead | str]:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from replacements._engines.sharding import whole_shape
+from replacements._distributed.sharding import unwound_on_failure, whole_shape
+from replacements._model.memory import is_out_of_memory
+from replacements._model.modules import Modules
 from replacements._step_aside import StepAside
 
 _ABSENT = object()
@@ -63,21 +65,23 @@ def probing(model: nn.Module, device: torch.device, subject: str, *, keep_mode: 
     A model that cannot take the probe says so in its own way. That is the probe's answer, and becomes a StepAside.
     """
     # Dynamic RoPE keeps the frequencies of the longest input so far, and a short probe would reset them.
-    rotaries = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules() if hasattr(m, "rope_type")]
+    modules = Modules(model)
+    rotaries = [(module, dict(vars(module)), dict(module._buffers)) for module in modules.having("rope_type")]
     devices = [] if device.type == "cpu" else [device]
     try:
         with (
-            swapped("training", ((module, False) for module in model.modules() if not keep_mode)),
-            without_rotary_offsets(model.modules()),
-            swapped(_REPACKS, [(module, False) for module in model.modules() if _REPACKS in vars(module)]),
+            swapped("training", ((module, False) for module in modules.all if not keep_mode)),
+            without_rotary_offsets(modules),
+            unwound_on_failure(modules.all),
+            swapped(_REPACKS, [(module, False) for module in modules.having(_REPACKS)]),
             torch.random.fork_rng(devices, device_type=device.type),
             torch.inference_mode(False),
             torch.no_grad(),
         ):
             yield
-    except torch.OutOfMemoryError:
-        raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise StepAside(f"the model fails on {subject} ({type(error).__name__}: {error})") from error
     finally:
         torch.clear_autocast_cache()  # See `with_gradient`.
@@ -86,9 +90,9 @@ def probing(model: nn.Module, device: torch.device, subject: str, *, keep_mode: 
             module._buffers.update(buffers)
 
 
-def without_rotary_offsets(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+def without_rotary_offsets(modules: Modules) -> AbstractContextManager[None]:
     """Qwen's vision-language models keep the offsets of their last batch with images, and may add them to the next."""
-    return swapped("rope_deltas", [(module, None) for module in modules if "rope_deltas" in vars(module)])
+    return swapped("rope_deltas", [(module, None) for module in modules.having("rope_deltas")])
 
 
 @contextmanager
@@ -99,18 +103,21 @@ def with_gradient() -> Iterator[None]:
         yield
 
 
-def own_buffers(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """DDP overwrites buffers in place, and in older releases of torch that spoils a graph which has saved one."""
-    copies = (
-        (module, {name: buffer if buffer is None else buffer.clone() for name, buffer in module._buffers.items()})
-        for module in modules
-        if module._buffers
-    )
-    return swapped("_buffers", copies)
-
-
 def probe_tokens(model: Any, count: int) -> list[int]:
     """Ordinary, varied token ids: special ones sit at the ends of a vocabulary."""
     inputs = whole_shape(model.get_input_embeddings().weight)[0]
     vocabulary = min(inputs, getattr(model.get_output_embeddings(), "out_features", inputs))
     return [vocabulary // 4 + (7919 * index) % max(vocabulary // 2, 1) for index in range(count)]
+
+
+@contextmanager
+def embedding_gradients(model: Any) -> Iterator[list[torch.Tensor]]:
+    """Gives zeros that are added to the input embeddings. Their gradient can be taken without touching a parameter."""
+    zeros: list[torch.Tensor] = []
+
+    def add_zeros(module: nn.Module, arguments: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        zeros.append(torch.zeros_like(embeddings, requires_grad=True))
+        return embeddings + zeros[-1]
+
+    with with_gradient(), model.get_input_embeddings().register_forward_hook(add_zeros):
+        yield zeros

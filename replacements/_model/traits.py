@@ -1,38 +1,46 @@
-"""What a small probe cannot reach, read from the model's modules on every call."""
+"""What a small probe cannot find out about a model, read from its modules."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from replacements._engines.sharding import gathers_separate_experts
+from replacements._distributed.sharding import gathers_separately
+from replacements._model.modules import Modules
 
 _LIBRARIES = {"accelerate", "deepspeed", "peft", "torch", "transformers", "trl"}
 
 
-def depends_on_width(modules: Sequence[nn.Module], width: int) -> str | None:
-    """Why a row's scores depend on the longest row beside it, at this padded width."""
-    for attributes in map(vars, modules):
-        kinds = str(attributes.get("rope_type", ""))  # A name, or one for each kind of layer.
+class Traits(NamedTuple):
+    why_batch_stays: str | None
+    """Why the update is TRL's only if the model sees the very batch that TRL padded."""
+    rotary_limit: float
+    """From this padded width, a row's scores depend on the longest row beside it."""
+    index_limit: float
+    """From this many packed tokens, a token's score depends on its index among them."""
+    has_dropout: bool
+
+    def depends_on_padding(self, width: int) -> str | None:
+        if self.why_batch_stays is None and width >= self.rotary_limit:
+            return f"the model's rotary frequencies follow the batch's longest row, from {self.rotary_limit} tokens"
+        return self.why_batch_stays
+
+    def depends_on_packed_index(self, tokens: int) -> str | None:
+        reason = f"the model scales attention by a token's index, from {self.index_limit} tokens"
+        return reason if tokens >= self.index_limit else None
+
+
+def read_traits(modules: Modules) -> Traits:
+    rotary_limits, index_limits = [math.inf], [math.inf]
+    for rotary in modules.having("rope_type"):
+        kinds, config = str(rotary.rope_type), vars(rotary).get("config")  # A name, or one for each kind of layer.
+        settings = getattr(config, "__dict__", {})
+        original = _values_of("original_max_position_embeddings", settings)
         if "dynamic" in kinds or "longrope" in kinds:
-            config = attributes["config"]
-            limit = config.max_position_embeddings
-            if "longrope" in kinds:
-                limit = min([limit, *_values_of("original_max_position_embeddings", vars(config))])
-            if width >= limit:
-                return f"the model's rotary frequencies follow the batch's longest row, from {limit} tokens"
-    return None
-
-
-def depends_on_packed_index(modules: Sequence[nn.Module], tokens: int) -> str | None:
-    """Why a token's score depends on where it sits in a packed row of this many."""
-    for attributes in map(vars, modules):
-        limits = [attributes["floor_scale"]] if attributes.get("attn_temperature_tuning") else []
-        if "rope_type" in attributes and _values_of("llama_4_scaling_beta", vars(attributes["config"])):
-            limits += _values_of("original_max_position_embeddings", vars(attributes["config"]))
-        if limits and tokens >= min(limits):
-            return f"the model scales attention by a token's index, from {min(limits)} tokens"
-    return None
+            rotary_limits += [rotary.config.max_position_embeddings, *(original if "longrope" in kinds else [])]
+        index_limits += original if _values_of("llama_4_scaling_beta", settings) else []
+    index_limits += [each.floor_scale for each in modules.having("floor_scale") if each.attn_temperature_tuning]
+    return Traits(_why_batch_stays(modules), min(rotary_limits), min(index_limits), _has_dropout(modules))
 
 
 def _values_of(name: str, settings: dict[str, Any]) -> list[Any]:
@@ -41,42 +49,39 @@ def _values_of(name: str, settings: dict[str, Any]) -> list[Any]:
     return [settings[name], *nested] if settings.get(name) else nested
 
 
-def trains_separate_experts(modules: Sequence[nn.Module]) -> str | None:
-    """An expert that no token reaches has no gradient, one that only idle tokens reach has zero, and Adam cares."""
-    for module in modules:
-        experts = module._modules.get("experts")
-        if isinstance(experts, nn.ModuleList | nn.ModuleDict) and any(p.requires_grad for p in experts.parameters()):
-            return "the model trains experts whose gradient is zero or absent, depending on the tokens that run"
+def _why_batch_stays(modules: Modules) -> str | None:
+    if getattr(getattr(modules.all[0], "active_peft_config", None), "is_prompt_learning", False):
+        return "prompt learning puts its own tokens in front of the padding"
+    if modules.having("neftune_noise_alpha"):
+        return "NEFTune scales its noise by the padded length"
+    if any(module.training and module.layerdrop for module in modules.having("layerdrop")):
+        return "LayerDrop draws its layers anew for each model call"
+    for name in ("module_dropout", "rank_dropout"):  # peft keeps a rate for each adapter.
+        if any(each.training and any(vars(each)[name].values()) for each in modules.having(name)):
+            return f"the adapter draws its {name} once for each model call"
+    for experts in (module._modules["experts"] for module in modules.all if "experts" in module._modules):
+        if isinstance(experts, nn.ModuleList | nn.ModuleDict):
+            # An expert that no token reaches has no gradient, one that only idle tokens reach has zero, and Adam cares.
+            if any(parameter.requires_grad for parameter in experts.parameters()):
+                return "the model trains experts whose gradient is zero or absent, depending on the tokens that run"
+            if gathers_separately(experts):
+                return "each expert's weights are gathered only when a token reaches it"
     return None
 
 
-def has_user_hooks(modules: Sequence[nn.Module]) -> bool:
-    """Other than those that the libraries attach themselves, and those on embeddings, which count tokens."""
-    for module in modules:
+def _has_dropout(modules: Modules) -> bool:
+    """Dropout may be a module, or a rate that the model hands to a function. A router's jitter counts too."""
+    names = [name for name in modules.attribute_names if "dropout" in name or "jitter" in name]
+    rates = [(module, vars(module)[name]) for name in names for module in modules.having(name)]
+    rates += [(module, module.p) for module in modules.of_class(lambda kind: issubclass(kind, nn.Dropout))]
+    return any(module.training and isinstance(rate, float) and rate > 0 for module, rate in rates)
+
+
+def has_user_hooks(modules: Modules) -> bool:
+    """Hooks that the libraries attach themselves do not count, nor do those on embeddings, which count tokens."""
+    for module in modules.all:
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         owners = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
         if owners - _LIBRARIES and not isinstance(module, nn.Embedding):
             return True
     return False
-
-
-def has_dropout(modules: Sequence[nn.Module]) -> bool:
-    """As a module, or as a rate that the model hands to a function. A router's jitter counts too."""
-    for module in filter(lambda module: module.training, modules):
-        rates = [value for name, value in vars(module).items() if "dropout" in name or "jitter" in name]
-        if any(
-            isinstance(rate, float) and rate > 0 for rate in ([module.p] if isinstance(module, nn.Dropout) else rates)
-        ):
-            return True
-    return False
-
-
-def depends_on_padding(modules: Sequence[nn.Module], width: int) -> str | None:
-    """Why the update is TRL's only if the model sees the very batch that TRL padded."""
-    if getattr(getattr(modules[0], "active_peft_config", None), "is_prompt_learning", False):
-        return "prompt learning puts its own tokens in front of the padding"
-    if any("neftune_noise_alpha" in vars(module) for module in modules):
-        return "NEFTune scales its noise by the padded length"
-    if any(module.training and vars(module).get("layerdrop") for module in modules):
-        return "LayerDrop draws its layers anew for each model call"
-    return depends_on_width(modules, width) or trains_separate_experts(modules) or gathers_separate_experts(modules)

@@ -1,1 +1,1 @@
-"""Running only real tokens, and each distinct run of them once."""
+"""Rows packed into a prefix tree, and one file for each way to run a layer over that tree."""

@@ -1,28 +1,29 @@
-"""Swaps a model's attention for one that follows a packed layout, segment by segment.
+"""Swaps a model's attention for one that follows a prefix tree.
 
-The layout travels to each layer in place of the attention mask. So a checkpointed layer finds it again when it is
+The tree travels to each layer in place of the attention mask. So a checkpointed layer finds it again when it is
 recomputed, and code that expects a real mask fails loudly instead of letting rows see each other.
 """
 
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
+from replacements._model.modules import Modules
 from replacements._model.swap import swapped
-from replacements._packing import visibility
-from replacements._packing.layout import Layout
-from replacements._packing.record import Record
-from replacements._packing.segment import SegmentAttention
-from replacements._packing.split import Split
+from replacements._packing import flash, visibility
+from replacements._packing.batched import BatchedAttention, fused_attention
+from replacements._packing.prefix_tree import PrefixTree
 from replacements._step_aside import StepAside
 
 _NAME = "grpo_patcher_packed"
@@ -30,19 +31,31 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 _MASK_METHOD = "_update_causal_mask"
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "s_aux")
 
+KVCache = dict[nn.Module, tuple[Tensor, Tensor]]
+"""Each layer's keys and values of one prompt, with their graph. Only batch invariance runs a prompt on its own."""
+
 
 @dataclass
 class _Call:
-    layout: Layout
+    tree: PrefixTree
     implementation: str
-    recording: Record | None
+    cache: KVCache | None
+    """Read if the tree has cached tokens, and filled otherwise."""
     split: Split | None
 
 
+@dataclass(eq=False)
 class _PackedMask:
-    def __init__(self, call: _Call, visible: visibility.Visibility) -> None:
-        self.call = call
-        self.visible = visible
+    call: _Call
+    read_visibility: Callable[[], visibility.Visibility]
+    batched: dict[tuple[torch.device, torch.dtype], BatchedAttention] = field(default_factory=dict)
+    varlen: dict[torch.device, flash.FlashAttention] = field(default_factory=dict)
+    """The first layer plans each route, and the others reuse its plan."""
+
+    @functools.cached_property
+    def visible(self) -> visibility.Visibility:
+        """Read on first use: some models build masks that no layer gets, such as a window of 0."""
+        return self.read_visibility()
 
 
 class _Swap:
@@ -55,8 +68,8 @@ class _Swap:
     _undo = ExitStack()
     _users = 0
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        configs = (vars(module).get("config") for module in modules)
+    def __init__(self, modules: Modules) -> None:
+        configs = (module.config for module in modules.having("config"))
         self._configs = {id(config): config for config in configs if hasattr(config, _IMPLEMENTATION)}
 
     @contextmanager
@@ -64,7 +77,7 @@ class _Swap:
         with _Swap._lock:
             _Swap._users += 1
             _Swap._undo.enter_context(swapped(_IMPLEMENTATION, ((each, _NAME) for each in self._configs.values())))
-            # cuDNN builds a plan for each new shape, and nearly every segment has one.
+            # cuDNN builds a plan for each new shape, and nearly every call has one.
             _Swap._undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)
         try:
@@ -79,32 +92,24 @@ class _Swap:
 _current: ContextVar[_Call] = ContextVar("packed_call")
 
 
-def chosen_attention(model: Any) -> str:
-    return str(model.config.get_text_config()._attn_implementation)
-
-
 @contextmanager
 def packed_attention(
-    inspected: Inspected, layout: Layout, recording: Record | None = None, split: Split | None = None
+    inspected: Inspected, tree: PrefixTree, cache: KVCache | None = None, split: Split | None = None
 ) -> Iterator[None]:
-    """In here the model takes `layout.model_inputs()`, or with `split` this rank's slice of them.
-
-    With `recording`, the one segment's keys go there.
-    """
+    """In here the model takes `tree.model_inputs()`, or with `split` this rank's slice of them."""
     _register()
     swap = _Swap(inspected.modules)
-    call = _Call(layout, chosen_attention(inspected.model), recording, split)
-    builders = [module for module in inspected.modules if hasattr(type(module), _MASK_METHOD)]
+    call = _Call(tree, inspected.attention, cache, split)
+    builders = inspected.modules.of_class(lambda kind: hasattr(kind, _MASK_METHOD))
     masks = swapped(_MASK_METHOD, [(each, functools.partial(_build_mask, each, call)) for each in builders])
     token = _current.set(call)
     try:
-        # Recorded keys need their graph. A checkpointed layer runs again long after this call has returned.
-        graph = nullcontext() if recording is None else checkpoints.non_reentrant(inspected.modules)
-        with swap.active(), masks, graph, checkpoints.recomputing_within(inspected.modules, swap.active):
+        with swap.active(), masks, checkpoints.recomputing_within(inspected.modules, swap.active):
             yield
     finally:
         _current.reset(token)
-        call.recording = None  # A recomputation must not record again.
+        if not tree.cached:
+            call.cache = None  # A recomputation must not fill it again.
 
 
 @functools.cache
@@ -118,56 +123,78 @@ def _register() -> None:
         transformers.AttentionMaskInterface.register(_NAME, _make_mask)
 
 
-def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _PackedMask:
-    return _PackedMask(_current.get(), visibility.from_mask_function(mask_function, local_size))
+def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> _PackedMask:
+    device = options["attention_mask"].device
+    return _PackedMask(_current.get(), lambda: visibility.from_mask_function(mask_function, local_size, device))
 
 
 def _build_mask(module: nn.Module, call: _Call, attention_mask: Tensor, states: Tensor, *_: Any) -> _PackedMask:
     if "flash" in call.implementation:  # It gets no mask from the model, and a window only as an option.
-        return _PackedMask(call, visibility.sliding(None))
+        return _PackedMask(call, visibility.Visibility)
     own = functools.partial(getattr(type(module), _MASK_METHOD), module)
-    return _PackedMask(call, visibility.from_mask_method(own, states, max(call.layout.positions) + 1))
+    longest = max(len(segment.keys) for segment in call.tree.segments)
+    visible = visibility.from_mask_method(own, states, longest)
+    return _PackedMask(call, lambda: visible)
 
 
 def _attend(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
 ) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, size] and gives [1, tokens, heads, size], as transformers' attention functions do."""
     if not isinstance(attention_mask, _PackedMask):
         raise StepAside("the model builds its attention mask itself")
-    call, visible = attention_mask.call, attention_mask.visible
-    _check_options(options, call.implementation, visible.window)
-    eager = call.implementation == "eager"
-    if not eager and torch.is_autocast_enabled(query.device.type):
+    call = attention_mask.call
+    _check_options(options, call.implementation, attention_mask.visible.window)
+    if call.implementation != "eager" and torch.is_autocast_enabled(query.device.type):
         # Autocast would do this inside the operator, too late for the choice of a fused kernel.
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
-
-    attend = SegmentAttention(layer, visible, options, eager=eager)
+    query, key, value = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
+    if call.cache is not None:
+        key, value = _through_cache(call.cache, layer, key, value, read=call.tree.cached > 0)
     if call.split is None:
-        return _by_segment(attend, call, layer, query, key, value).contiguous(), None
-    query, key, value = call.split.to_heads(query, key, value)
-    with call.split.own_heads(layer, query, key):
-        return call.split.to_positions(_by_segment(attend, call, layer, query, key, value)).contiguous(), None
+        output = _over_the_tree(attention_mask, layer, query, key, value, options)
+    else:
+        query, key, value = call.split.to_heads(query, key, value)
+        # An eager attention function reads from its layer how the heads are grouped, and a sink for each.
+        sinks = getattr(layer, "sinks", None)
+        own_sinks = [(layer, call.split.own_heads(sinks))] if isinstance(sinks, Tensor) else []
+        with swapped("num_key_value_groups", [(layer, query.size(1) // key.size(1))]), swapped("sinks", own_sinks):
+            output = call.split.to_positions(_over_the_tree(attention_mask, layer, query, key, value, options))
+    return output.contiguous().unsqueeze(0), None
 
 
-def _by_segment(
-    attend: SegmentAttention, call: _Call, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor
+def _through_cache(cache: KVCache, layer: nn.Module, key: Tensor, value: Tensor, *, read: bool) -> tuple[Tensor, ...]:
+    if read:
+        return tuple(torch.cat([old.to(new.dtype), new]) for old, new in zip(cache[layer], (key, value), strict=True))
+    if layer in cache:
+        raise StepAside("the model runs an attention layer more than once")
+    # In float32, where the completions' gradients add up. A view would keep a whole fused projection alive.
+    cache[layer] = key.to(torch.float32, copy=True), value.to(torch.float32, copy=True)
+    return key, value
+
+
+def _over_the_tree(
+    mask: _PackedMask, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    segments = call.layout.segments
-    pieces = list(zip(*(t.split(call.layout.piece_lengths, dim=2) for t in (key, value)), strict=True))
-    recorded = {record: record.read(layer) for record in dict.fromkeys(s.record for s in segments) if record}
-    outputs = []
-    for segment, queries in zip(segments, query.split([s.length for s in segments], dim=2), strict=True):
-        seen = [recorded[segment.record]] if segment.record else []
-        seen += [pieces[piece] for piece in segment.pieces]
-        keys, values = (_joined(parts, dim=2) for parts in zip(*seen, strict=True))
-        if call.recording is not None:
-            call.recording.write(layer, keys, values)
-        outputs.append(attend(queries, keys, values))
-    return _joined(tuple(outputs), dim=1)
+    tree, device, eager = mask.call.tree, query.device, mask.call.implementation == "eager"
+    settings = {"dropout": options.get("dropout", 0.0), "scale": options.get("scaling")}
+    if not eager and flash.serves(query, key, value, settings["dropout"]):
+        if device not in mask.varlen:
+            mask.varlen[device] = flash.FlashAttention(tree, mask.visible, device)
+        return mask.varlen[device](query, key, value, **settings)
+    if (device, query.dtype) not in mask.batched:
+        mask.batched[device, query.dtype] = BatchedAttention(tree, mask.visible, query, needs_mask=eager)
+    kernel = functools.partial(_eager, layer, options) if eager else functools.partial(fused_attention, **settings)
+    return mask.batched[device, query.dtype](query, key, value, kernel)
 
 
-def _joined(parts: tuple[Tensor, ...], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+def _eager(layer: nn.Module, options: dict[str, Any], *tensors: Tensor | None) -> Tensor:
+    """The model's own function, with whatever soft cap or sinks it has."""
+    function = getattr(sys.modules[type(layer).__module__], "eager_attention_forward", None)
+    if function is None:
+        raise StepAside("the model has no eager attention function to call for each segment")
+    output: Tensor = function(layer, *tensors, **options)[0]
+    return output
 
 
 def _check_options(options: dict[str, Any], implementation: str, window: int | None) -> None:

@@ -1,18 +1,21 @@
 """Proves, on a few tokens, that a model gives padded, packed and shared rows what it gives each row alone."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from replacements._model.inspected import Inspected
-from replacements._model.swap import probe_tokens, probing, with_gradient
-from replacements._packing.attention import packed_attention
-from replacements._packing.layout import Layout, Strand
-from replacements._packing.record import Record
-from replacements._packing.split import Split
+from replacements._distributed.ulysses import Split
+from replacements._model import checkpoints
+from replacements._model.inspected import Inspected, once, takes
+from replacements._model.swap import embedding_gradients, probe_tokens, probing
+from replacements._packing.attention import KVCache, packed_attention
+from replacements._packing.prefix_tree import PrefixTree, Tokens
 from replacements._step_aside import StepAside
+
+_Finding = TypeVar("_Finding")
 
 _PROMPT = 5
 _PADDING = 6
@@ -23,40 +26,62 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _WORST_OVER_TYPICAL = 10
 
 
-def prove_padding(inspected: Inspected, device: torch.device) -> None:
+def require_free_padding(inspected: Inspected, device: torch.device) -> None:
     """Raises StepAside if padding after a row changes its result."""
-    with probing(inspected.model, device, "padded rows"):
-        _Probe(inspected, device).check_padding()
+    _once(inspected, device, "padded rows", _Probe.check_padding)
 
 
-def prove_packing(inspected: Inspected, device: torch.device) -> list[Tensor]:
-    """Raises StepAside if packing changes a row's result. Returns the states of the probe's rows, run alone."""
-    with probing(inspected.model, device, "packed rows"):
-        probe = _Probe(inspected, device)
-        alone = [probe.run_alone(strand) for strand in probe.strands]
-        layout = Layout(probe.strands, share=False)
+def require_packing(inspected: Inspected, device: torch.device) -> list[Tensor]:
+    """Raises StepAside unless this model can be packed. Returns the states of the probe's rows, run alone."""
+    inspected.chunked_head()
+    if inspected.attention not in ("sdpa", "eager") and "flash" not in inspected.attention:
+        raise StepAside(f"the model's attention is {inspected.attention}, and not sdpa, eager or flash attention")
+    checkpoints.require_known(inspected.modules)
+
+    def prove(probe: _Probe) -> list[Tensor]:
+        if not takes(inspected.model, "position_ids"):
+            raise StepAside("the model takes no position ids")
+        alone = [probe.run_alone(row) for row in probe.rows]
+        tree = PrefixTree(probe.rows, share=False)
         probe.check_isolation()
-        probe.compare(layout, probe.states(layout), alone, "packed")
+        probe.compare(tree, probe.states(tree), alone, "packed")
         return alone
 
-
-def prove_sharing(inspected: Inspected, device: torch.device, alone: list[Tensor]) -> int:
-    """Likewise for a prompt that is part recorded, part shared. Returns a record's elements for each token."""
-    with probing(inspected.model, device, "shared rows"):
-        probe = _Probe(inspected, device)
-        record = Record(probe.strands[0].tokens[: _PROMPT - 2], trains=False)
-        probe.states(Layout([Strand(record.tokens, _PROMPT)], share=False), record)
-        layout = Layout([strand._replace(record=record) for strand in probe.strands], share=True)
-        probe.compare(layout, probe.states(layout), alone, "shared")
-        return record.elements() // len(record.tokens)
+    return _once(inspected, device, "packed rows", prove)
 
 
-def prove_splitting(inspected: Inspected, device: torch.device, alone: list[Tensor], group: dist.ProcessGroup) -> None:
-    """Likewise for a packed row of which each rank of `group` runs one slice."""
-    with probing(inspected.model, device, "split rows"):
-        probe = _Probe(inspected, device)
-        layout = Layout(probe.strands, share=False)
-        probe.compare(layout, probe.split_states(layout, Split(group, len(layout.tokens))), alone, "split")
+def require_sharing(inspected: Inspected, device: torch.device, *, through_cache: bool) -> None:
+    """Raises StepAside if a row's result changes when its prompt runs once for two rows."""
+    alone = require_packing(inspected, device)
+
+    def prove(probe: _Probe) -> None:
+        cache: KVCache | None = {} if through_cache else None
+        cached = _PROMPT - 2 if through_cache else 0
+        if through_cache:
+            probe.states(PrefixTree([probe.rows[0][:cached]], share=False), cache)
+        tree = PrefixTree(probe.rows, share=True, cached=cached)
+        probe.compare(tree, probe.states(tree, cache), alone, "shared")
+
+    _once(inspected, device, "rows with a cached prompt" if through_cache else "shared rows", prove)
+
+
+def require_splitting(inspected: Inspected, device: torch.device, group: dist.ProcessGroup) -> None:
+    """Raises StepAside if a row's result changes when each rank of `group` runs one slice of it."""
+    alone = require_packing(inspected, device)
+
+    def prove(probe: _Probe) -> None:
+        tree = PrefixTree(probe.rows, share=False)
+        probe.compare(tree, probe.split_states(tree, Split(group, len(tree.tokens))), alone, "split")
+
+    _once(inspected, device, f"rows split over {group.size()} ranks", prove)
+
+
+def _once(inspected: Inspected, device: torch.device, subject: str, prove: Callable[["_Probe"], _Finding]) -> _Finding:
+    def run() -> _Finding:
+        with probing(inspected.model, device, subject):
+            return prove(_Probe(inspected, device))
+
+    return once(inspected.model, (subject, inspected.attention), run)
 
 
 class _Probe:
@@ -65,25 +90,23 @@ class _Probe:
         self._device = device
         self._precision = torch.float32
         tokens = tuple(probe_tokens(inspected.model, _PROMPT + 20))
-        prompt, completions = tokens[:_PROMPT], (tokens[_PROMPT:-8], tokens[-8:])
-        self.strands = [Strand(prompt + completion, _PROMPT) for completion in completions]
+        self.rows = [tokens[:-8], tokens[:_PROMPT] + tokens[-8:]]
 
-    def states(self, layout: Layout, recording: Record | None = None) -> Tensor:
-        with packed_attention(self._inspected, layout, recording):
-            return self._run(layout.model_inputs(self._device))
+    def states(self, tree: PrefixTree, cache: KVCache | None = None) -> Tensor:
+        with packed_attention(self._inspected, tree, cache):
+            return self._run(tree.model_inputs(self._device))
 
-    def split_states(self, layout: Layout, split: Split) -> Tensor:
-        with packed_attention(self._inspected, layout, split=split):
-            return split.joined(self._run(split.own_slice(layout.model_inputs(self._device))))
+    def split_states(self, tree: PrefixTree, split: Split) -> Tensor:
+        with packed_attention(self._inspected, tree, split=split):
+            return split.joined(self._run(split.own_slice(tree.model_inputs(self._device))))
 
-    def compare(self, layout: Layout, states: Tensor, alone: list[Tensor], how: str) -> None:
+    def compare(self, tree: PrefixTree, states: Tensor, alone: list[Tensor], how: str) -> None:
         for number, row in enumerate(alone):
-            packed = states[layout.packed_indices(number)]
-            expected = row[-len(packed) :].to(packed.device)
-            self._require_close(packed, expected, how)
+            packed = states[(tree.paths[number][tree.cached :] - tree.cached).tolist()]
+            self._require_close(packed, row[-len(packed) :].to(packed.device), how)
 
     def check_padding(self) -> None:
-        tokens = self.strands[0].tokens
+        tokens = self.rows[0]
         ids = torch.tensor([[*tokens, *[0] * _PADDING]], device=self._device)
         mask = (torch.arange(ids.size(1), device=self._device) < len(tokens)).long().unsqueeze(0)
         self._note_precision(ids)
@@ -110,23 +133,16 @@ class _Probe:
 
     def check_isolation(self) -> None:
         """No gradient may flow from one row to another. Unlike values, that is exact in any precision."""
-        layout = Layout([Strand(strand.tokens[-2:], 1) for strand in self.strands], share=False)
-        nudges = []
-
-        def nudge(module: Any, arguments: Any, embeddings: Tensor) -> Tensor:
-            nudges.append(torch.zeros_like(embeddings, requires_grad=True))
-            return embeddings + nudges[-1]
-
-        model: Any = self._inspected.model
-        with with_gradient(), model.get_input_embeddings().register_forward_hook(nudge):
-            later = self.states(layout)[layout.segments[0].length :]
+        tree = PrefixTree([row[-2:] for row in self.rows], share=False)
+        with embedding_gradients(self._inspected.model) as embeddings:
+            later = self.states(tree)[2:]
             uneven = torch.arange(later.numel(), device=later.device).view_as(later).sin()
-            gradients = torch.autograd.grad(later, nudges, uneven.to(later.dtype))
-        if any(gradient[0, : layout.segments[0].length].any() for gradient in gradients):
+            gradients = torch.autograd.grad(later, embeddings, uneven.to(later.dtype))
+        if any(gradient[0, :2].any() for gradient in gradients):
             raise StepAside("the model mixes tokens outside attention (a recurrent or convolutional layer, say)")
 
-    def run_alone(self, strand: Strand) -> Tensor:
-        tokens = torch.tensor([strand.tokens], device=self._device)
+    def run_alone(self, row: Tokens) -> Tensor:
+        tokens = torch.tensor([row], device=self._device)
         return self._run({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
 
     def _run(self, inputs: dict[str, Tensor]) -> Tensor:

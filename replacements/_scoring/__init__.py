@@ -1,1 +1,1 @@
-"""One call of the logprob method: from TRL's padded batch to scores of the same shape."""
+"""Scores a request in three stages: `features` decides, `schedule` plans the model calls, `execute` makes them."""

@@ -1,7 +1,7 @@
 import pytest
 
 from patcher import _status
-from replacements._backends import choice
+from replacements._ops.backends import choice
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import torch
 
 import patcher
 from replacements import linear_logprobs
-from replacements._backends import choice
+from replacements._ops.backends import choice
 
 CPU = torch.device("cpu")
 

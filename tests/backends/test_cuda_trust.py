@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import patcher
-from replacements._backends import choice, self_check
-from replacements._backends.compiled import CudaBackend
+from replacements._ops.backends import choice, self_check
+from replacements._ops.backends.compiled import CudaBackend
 from tests.kernels.tools import need
 
 GPUS = (torch.device("cuda", 0), torch.device("cuda", 1))

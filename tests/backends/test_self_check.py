@@ -2,8 +2,8 @@ import _grpo_kernels
 import pytest
 import torch
 
-from replacements._backends import self_check
-from replacements._backends.compiled import CpuBackend
+from replacements._ops.backends import self_check
+from replacements._ops.backends.compiled import CpuBackend
 
 CPU = torch.device("cpu")
 

@@ -73,7 +73,7 @@ def test_in_real_processes_it_survives_a_killed_stock_run_and_reports_everything
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Stock TRL ran out of memory. Going on at a batch size of 2." in done.stdout
     assert "2 recorded groups of 4" in done.stdout
-    assert features_on(done.stdout) == set(FEATURES)
+    assert features_on(done.stdout) == set(FEATURES) - {"skipping"}  # So few idle tokens do not pay for a call.
     assert 0 < float(re.search(r"gradient, relative +(\S+)", done.stdout)[1]) < 1e-4
     assert re.search(r"time, without generation .*x the speed\npeak memory above idle +\d+ MB +\d+ MB", done.stdout)
     assert "\nMATCH: " in done.stdout
@@ -117,10 +117,10 @@ def test_a_saved_adapter_is_trained_on_its_base_model(verify, saved_model, forks
 
 
 def _tamper(change):
-    from replacements._scoring.scorer import Scorer
+    from replacements._scoring import execute
 
-    spread = Scorer._spread
-    Scorer._spread = lambda *args: change(spread(*args))
+    spread = execute._spread
+    execute._spread = lambda *args: change(spread(*args))
 
 
 def gradients_one_percent_high():
@@ -154,13 +154,13 @@ def test_where_stock_is_wrong_the_referee_decides_and_still_catches_a_fault(veri
 
 
 def ineligible():
-    from replacements._scoring import entry
     from replacements._step_aside import StepAside
+    from replacements._trl import requests
 
     def refuse(*args):
         raise StepAside("of a planted reason")
 
-    entry.inspect_for = refuse
+    requests.inspect_for = refuse
 
 
 def test_a_run_that_fell_back_proves_nothing(verify, saved_model):

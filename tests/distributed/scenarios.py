@@ -144,6 +144,9 @@ WITH_A_REFERENCE = {
 }
 SCENARIOS = EVERY_FEATURE | WITH_A_REFERENCE
 SCENARIOS |= {
+    "long prompts": _small(
+        ONE_AT_A_TIME | _ONE_STEP | {"num_generations": 8}, prompt_lengths=(100, 100), rewards="distinct"
+    ),
     "one rank idle": _small(_ONE_STEP, completion_lengths=(9, 12), rewards="distinct", customise=idle_in_turn),
     "a hole": _small(_ONE_STEP, prompt_lengths=(5, 9), customise=second_rank_has_a_hole),
     "a hole at first": _small(prompt_lengths=(5, 9), customise=second_rank_has_a_hole),

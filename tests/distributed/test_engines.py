@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import random
+import re
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from tests.distributed import scenarios
 from tests.distributed.engines import ENGINES
 from tests.distributed.launch import Job, RankError, launch
 from tests.distributed.scenarios import EVERY_FEATURE, SCENARIOS, TIED, WITH_A_REFERENCE
-from tests.features.test_training import FEATURES, assert_parity
+from tests.features.test_merging import ADAPTIVE, LOSSES, RunsOutOfMemory
+from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
 from tests.parity.scenarios import REENTRANT
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update, relative_error
 from tests.support.stacks import NEW, OLD
@@ -27,6 +30,19 @@ _FOR_ONE_ENGINE = {
     "zero2": {"stage 1": Job(SCENARIOS["nothing to train"], options={"stage": 1})},
     "zero3": {"small weights kept": Job(SCENARIOS["half idle"], options={"stage3_param_persistence_threshold": 200})},
 }
+
+
+def _cut_anywhere(seed, loss):
+    rng = random.Random(seed)
+    batch = rng.choice([1, 1, 2])
+    config = {"loss_type": loss, "per_device_train_batch_size": batch, "steps_per_generation": 8 // batch}
+    config |= {"gradient_accumulation_steps": rng.choice([3, 4, 8]), "max_grad_norm": 1.0}
+    config |= [{}, ADAPTIVE, {"beta": 0.1}, {"top_entropy_quantile": 0.5}][seed % 4]
+    scenario = Scenario(config, model={"num_hidden_layers": 1}, seed=seed, customise=scenarios.second_rank_is_longer)
+    return Job(scenario, {"PATCHER_MAX_TOKENS": str(rng.randint(15, 60) if seed else 1)})
+
+
+BUDGETS = {f"budget, {loss}": _cut_anywhere(seed, loss) for seed, loss in enumerate(LOSSES)}
 # The other scenarios run on every engine. These run where they take a route of their own.
 _WHERE = {
     "one rank idle": ["fsdp2"],
@@ -36,7 +52,7 @@ _WHERE = {
     "a probe fails midway": ["fsdp2", "zero3"],
     "sampling masks": JOINT,
     "watched": ["ddp", "zero2", "fsdp2"],
-    "a callback": ["fsdp2"],
+    "a callback": ["ddp", "fsdp2"],
     "router loss": ["fsdp2"],
     "bfloat16": JOINT,
 }
@@ -51,7 +67,7 @@ def _launched(engine, release, patched):
     )
     jobs = {name: Job(SCENARIOS[name]) for name in names}
     if release == NEW:
-        jobs |= _FOR_ONE_ENGINE[engine]
+        jobs |= _FOR_ONE_ENGINE[engine] | BUDGETS
         if patched or engine == "ddp":  # Last: a refusal ends the ranks.
             jobs["batch invariant"] = Job(_INVARIANT, {"PATCHER_BATCH_INVARIANT": "1"})
     elif patched and engine == "fsdp2":
@@ -106,9 +122,32 @@ def test_in_lockstep_no_row_is_skipped_while_another_rank_trains_all_of_its_own(
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_sharing_across_micro_steps_is_for_ddp_and_the_status_says_so(engine):
-    for patched, _ in runs(engine, "tied, batch 1"):
-        assert patched.status.features["sharing"].reason.startswith("within a micro-batch only") == (engine != "ddp")
+def test_a_step_is_one_call_whose_prompts_run_once(engine):
+    for patched, stock in runs(engine, "long prompts"):
+        assert_parity(patched, stock)
+        assert (len(patched.calls), len(stock.calls), patched.logs[0]["patcher/model_calls"]) == (1, 8, 1)
+        assert patched.tokens <= 0.35 * stock.tokens
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_budgets_that_cut_a_step_anywhere_on_ranks_whose_lengths_differ(engine, name):
+    ranks = runs(engine, name)
+    for patched, stock in ranks:
+        assert_same_update(patched, stock)
+        assert_same_logs(patched, stock)
+        assert "merging" in active_features(patched)
+        assert max(patched.calls) <= max(int(BUDGETS[name].flags["PATCHER_MAX_TOKENS"]), max(stock.calls))
+    assert len({patched.tokens for patched, _ in ranks}) == 2
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_ranks_that_run_out_of_memory_are_told_the_flag(engine):
+    scenario = Scenario(ONE_AT_A_TIME, rewards="distinct", customise=RunsOutOfMemory("forward", above=25))
+    with pytest.raises(RankError) as raised:
+        launch(engine, {"job": Job(scenario)}, patched=True)["job"]
+    for error in raised.value.errors:
+        assert re.search(r"OutOfMemoryError: CUDA out of memory.\n.* PATCHER_MAX_TOKENS=\d+ or lower", error)
 
 
 @pytest.mark.parametrize(("engine", "name"), [(e, name) for e, jobs in _FOR_ONE_ENGINE.items() for name in jobs])
@@ -153,16 +192,16 @@ def test_hooks_on_one_rank_only(engine):
 
 
 @pytest.mark.parametrize("engine", _WHERE["a callback"])
-def test_a_rank_may_keep_its_order_while_another_regroups(engine):
-    for rank, (patched, stock) in enumerate(runs(engine, "a callback")):
+def test_a_callback_on_one_rank_keeps_every_rank_from_waiting(engine):
+    for patched, stock in runs(engine, "a callback"):
         assert_same_update(patched, stock)
-        assert FEATURES - active_features(patched) == (set() if rank else {"batching"})
+        assert FEATURES - active_features(patched) == {"batching", "merging"}
 
 
 @pytest.mark.parametrize("engine", _WHERE["a probe fails midway"])
 def test_a_probe_that_fails_inside_the_model_leaves_the_engine_working(engine):
     for patched, stock in runs(engine, "a probe fails midway"):
-        assert_parity(patched, stock, on={"skipping", "batching"})
+        assert_parity(patched, stock, on={"skipping", "batching", "merging"})
         assert "the model fails on packed rows" in patched.status.features["packing"].reason
 
 
@@ -179,7 +218,7 @@ def test_a_head_that_cannot_be_fused(engine):
 @pytest.mark.parametrize("engine", _WHERE["router loss"])
 def test_a_mixture_of_experts(engine):
     for patched, stock in runs(engine, "router loss"):
-        assert_parity(patched, stock, on={"packing"})
+        assert_parity(patched, stock, on={"packing", "merging"})
 
 
 @pytest.mark.parametrize("engine", _WHERE["bfloat16"])

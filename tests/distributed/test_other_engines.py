@@ -7,8 +7,8 @@ import torch
 from accelerate import DistributedType, ParallelismConfig
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from replacements._engines.engine import require_known_engine
 from replacements._step_aside import StepAside
+from replacements._trl.eligibility import require_known_engine
 
 
 def trainer(kind, fsdp_version=2, deepspeed=None, reference=None, **sizes):

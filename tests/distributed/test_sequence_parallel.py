@@ -11,12 +11,19 @@ from tests.distributed import engines, scenarios
 from tests.distributed.launch import Job, launch
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT
 from tests.support import batches
-from tests.support.comparing import SAVINGS, active_features, assert_our_scorer_ran, assert_same_update, relative_error
+from tests.support.comparing import (
+    SAVINGS,
+    active_features,
+    assert_our_scorer_ran,
+    assert_same_logs,
+    assert_same_update,
+    relative_error,
+)
 from tests.support.stacks import NEW, OLD
 from tests.support.training import Scenario, scored_alone
 
 _TWO = {"PATCHER_SEQUENCE_PARALLEL": "2"}
-_NO_SHARING = {"PATCHER_DISABLE": "sharing"}
+_NO_SHARING = {"PATCHER_DISABLE": "sharing,merging"}
 _ALONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
 _NO_GRADIENT_PASSES = {"beta": 0.1, "num_iterations": 2, "epsilon": 0.05, "per_device_eval_batch_size": 4}
 _BONUS = {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.2}
@@ -51,17 +58,21 @@ LAUNCHES = {
 
 def train_noting_slices(scenario, engine):
     """The run, and for each slice that attention saw in training: (its length, the row's length)."""
-    from replacements._packing.split import Split
-    from replacements._scoring.scorer import Scorer
+    from replacements._distributed.ulysses import Split
+    from replacements._scoring import execute
 
     slices, to_heads = [], Split.to_heads
 
     def noting(split, query, key, value):
         if torch.is_grad_enabled():
-            slices.append((query.size(2), split.total))
+            slices.append((len(query), split.total))
         return to_heads(split, query, key, value)
 
-    unsplit = mock.patch.object(Scorer, "_score", side_effect=AssertionError("every pass must be split"))
+    def only_split(request, *args, run=execute._run):
+        assert request.group is not None, "every pass must be split"
+        return run(request, *args)
+
+    unsplit = mock.patch.object(execute, "_run", only_split)
     with mock.patch.object(Split, "to_heads", noting), unsplit:
         return engines.train(scenario, engine), slices
 
@@ -86,10 +97,7 @@ def test_the_same_update_as_stock(engine, ranks, version, name):
         assert all(length == (total + 1) // 2 for length, total in slices)
         assert_same_update(ours, theirs)
         assert all(torch.equal(change, split[0][0].update[key]) for key, change in ours.update.items())
-        for our_log, their_log in zip(ours.logs, theirs.logs, strict=True):
-            assert our_log.keys() >= their_log.keys()
-            for key in their_log.keys() & {"loss", "eval_loss", "eval_kl", "reward", "num_tokens", "entropy_coef"}:
-                assert our_log[key] == pytest.approx(their_log[key], rel=2e-4, abs=1.1e-4), key
+        assert_same_logs(ours, theirs)
 
 
 def test_the_other_features_stay_on():
@@ -116,7 +124,8 @@ CUTS = {
 
 def errors_of_each_cut(scenario, engine):
     """Against each row scored alone. The gradient is summed over the ranks, as the slices' must be."""
-    from replacements._sequence import turns
+    from replacements._trl.chunk import RunningChunk
+    from replacements._trl.state import state_of
 
     trainer = engines.build_trainer(scenario, engine)
     model, errors = trainer.model.train(), {}
@@ -126,7 +135,7 @@ def errors_of_each_cut(scenario, engine):
         parts = torch.autograd.grad(logprobs, list(model.parameters()), upstream)
         return torch.cat([part.flatten() for part in parts])
 
-    turns._in_turn.set(True)
+    state_of(trainer).chunk = RunningChunk(None, True, returned=[[]])  # The whole group holds the same rows.
     for name, rows in CUTS.items():
         ours = trainer._get_per_token_logps_and_entropies(model, *batches.padded(rows))[0]
         truth = torch.nn.utils.rnn.pad_sequence([scored_alone(model, *row)[0].float() for row in rows], True)
@@ -135,7 +144,6 @@ def errors_of_each_cut(scenario, engine):
         torch.distributed.all_reduce(total)
         assert not torch.allclose(own_part, total)
         errors[name] = max(relative_error(ours, truth), relative_error(total, gradient(truth)))
-    turns._in_turn.set(False)
     return errors
 
 
@@ -197,11 +205,11 @@ def error_of_a_callback_on_the_first_rank(scenario, engine):
 
 
 def seconds_that_the_group_waits(scenario, engine):
-    from replacements._sequence import group
+    from replacements._distributed import ulysses
 
-    group._groups.clear()
+    ulysses._groups.clear()
     engines.build_trainer(scenario, engine).train()
-    made = group._groups[torch.distributed.group.WORLD][2]
+    made = ulysses._groups[torch.distributed.group.WORLD][2]
     return made._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
 
@@ -234,7 +242,7 @@ def test_a_group_waits_as_long_as_the_config_says(checks):
 
 
 def test_a_rank_logs_the_savings_of_its_own_batches(checks):
-    rows, tokens = sorted(SAVINGS)
+    rows, _, tokens = sorted(SAVINGS)
     split, whole = ([run.logs[0] for run in checks[name]] for name in ("split", "whole"))
     assert split[0][rows] == whole[0][rows] != whole[1][rows] == split[1][rows]
     # Filler and stand-ins add a token or two to each model call.

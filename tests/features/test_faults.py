@@ -1,6 +1,5 @@
 """Faults planted in our code must fail the comparisons, and a fault in a step must leave nothing behind."""
 
-import gc
 from unittest import mock
 
 import pytest
@@ -17,34 +16,43 @@ from tests.support.worker import NEW
 
 
 def lose_the_prompts_gradient():
-    from replacements._packing.record import Record
+    """Only a token's first copy sends its gradient back."""
+    from replacements._packing.gather import _Select
 
-    return mock.patch.object(Record, "settle", Record.discard)
+    def backward(ctx, gradient):
+        return gradient.new_zeros(ctx.shape).index_copy(0, ctx.indices.flip(0), gradient.flip(0)), None
+
+    return mock.patch.object(_Select, "backward", staticmethod(backward))
+
+
+def serve_the_first_micro_batchs_scores():
+    from replacements._trl import chunk
+
+    split = chunk._split
+    return mock.patch.object(chunk, "_split", lambda *args: [(parts := split(*args))[0]] * len(parts))
 
 
 def skip_negative_advantages():
     def wrong(trainer, inputs):
         return (inputs["advantages"] <= 0).tolist()
 
-    return mock.patch("replacements._trainer.loss_terms.rows_without_gradient", wrong)
+    return mock.patch("replacements._trl.loss_terms.rows_without_gradient", wrong)
 
 
 def leave_no_zero_gradient():
-    from replacements._passes.model_pass import PassResult
+    from replacements._trl.chunk import RunningChunk
 
-    nothing = torch.zeros(0, requires_grad=True)
-    result = PassResult(nothing, nothing, nothing.long(), nothing)
-    return mock.patch("replacements._scoring.scorer.Scorer._zero_gradient", return_value=result)
+    return mock.patch("replacements._trl.merging.RunningChunk", lambda merged, _: RunningChunk(merged, False))
 
 
 def regroup_whatever_the_loss():
-    return mock.patch("replacements._trainer.loss_terms.require_free_grouping")
+    return mock.patch("replacements._trl.loss_terms.require_free_grouping")
 
 
 def ignore_the_window():
     from replacements._packing.visibility import Visibility
 
-    return mock.patch("replacements._packing.visibility.Visibility", lambda function, _: Visibility(function, None))
+    return mock.patch("replacements._packing.visibility.from_mask_function", return_value=Visibility())
 
 
 def with_fault(plant, function, *args):
@@ -56,13 +64,14 @@ def with_fault(plant, function, *args):
     ("plant", "scenario"),
     [
         (lose_the_prompts_gradient, Scenario(ONE_AT_A_TIME)),
+        (serve_the_first_micro_batchs_scores, Scenario(ONE_AT_A_TIME)),
         (skip_negative_advantages, Scenario()),
         (leave_no_zero_gradient, Scenario(rewards="equal")),
         (regroup_whatever_the_loss, Scenario({"loss_type": "bnpo"})),
     ],
 )
 def test_a_planted_fault_fails_the_parity_check(workers, plant, scenario):
-    faulty = workers(NEW, True)(with_fault, plant, training.train, scenario)
+    faulty = workers(NEW, True)(with_fault, plant, training.train, scenario, flags={"PATCHER_MAX_TOKENS": "40"})
     stock = workers(NEW, False)(training.train, scenario)
     with pytest.raises(AssertionError):
         assert_same_update(faulty, stock)
@@ -75,19 +84,13 @@ def test_an_ignored_window_fails_the_comparison_with_rows_alone(workers):
 
 
 def check_an_interrupted_step(scenario, where):
-    from replacements._packing.record import Record
-
     trainer = build_trainer(scenario)
     model = trainer.model
     layer, calls = model.model.layers[1].mlp, []
 
-    def recorded():
-        return [each for each in gc.get_objects() if type(each) is Record and each.elements()]
-
     def interrupt(place):
         calls.append(place)
-        if place == where and calls.count(place) == 3:
-            assert recorded()
+        if place == where and calls.count(place) == 2:
             raise KeyboardInterrupt
 
     def inside(module, arguments):
@@ -98,7 +101,10 @@ def check_an_interrupted_step(scenario, where):
     trainer.floating_point_ops = lambda inputs: interrupt("between") or 0  # The loop calls it after a micro-step.
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert not recorded()
+    state = trainer._patcher_state
+    assert (state.window, state.chunk, state.inspected, state.loss_call) == (None,) * 4
+    assert not {"compute_loss", "_prepare_inputs"} & vars(trainer).keys()
+    assert "train" not in vars(model)
     assert model.config._attn_implementation == "sdpa"
     assert not model._forward_hooks
     assert not model.lm_head._forward_hooks
@@ -108,16 +114,17 @@ def check_an_interrupted_step(scenario, where):
 
 @pytest.mark.parametrize("checkpoints", [REENTRANT, NON_REENTRANT], ids=["reentrant", "non-reentrant"])
 @pytest.mark.parametrize("where", ["forward", "recomputation", "between"])
-def test_an_exception_leaves_no_record_hook_or_swapped_attention(workers, release, checkpoints, where):
+def test_an_exception_leaves_no_state_hook_or_swapped_attention(workers, release, checkpoints, where):
     scenario = Scenario(ONE_AT_A_TIME | checkpoints, prompt_lengths=(5, 9), rewards="distinct")
     workers(release, True)(check_an_interrupted_step, scenario, where)
 
 
 def check_overlapping_swaps():
+    from replacements._model.modules import Modules
     from replacements._packing.attention import _Swap
 
     model = build_trainer(Scenario()).model
-    first, second = (_Swap(list(model.modules())).active() for _ in range(2))
+    first, second = (_Swap(Modules(model)).active() for _ in range(2))
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)

@@ -9,7 +9,7 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from replacements import linear_logprobs
-from tests.features.test_training import ONE_AT_A_TIME
+from tests.features.test_training import NO_MERGING, ONE_AT_A_TIME
 from tests.parity.scenarios import REENTRANT, SCENARIOS
 from tests.scoring.test_models import hook_the_head, score_with_images
 from tests.support import training
@@ -101,12 +101,12 @@ def keep_the_first_ratios(trainer):
     """Notes, before the first update, how far old and reference log-probabilities are from the policy's."""
     if trainer.ref_model is not None:
         trainer.ref_model.load_state_dict(trainer.model.state_dict())
-    from replacements._scoring import scores
+    from replacements._trl import scores
 
     trainer.gaps, original = [], scores.LossOutputs
 
     def outputs(logprobs, mask):
-        inputs = scores.current_loss_call().inputs
+        inputs = trainer._patcher_state.loss_call.inputs
         trainer.gaps += [(logprobs - inputs[name]).abs().max().item() for name in inputs if "per_token_logps" in name]
         return original(logprobs, mask)
 
@@ -126,7 +126,7 @@ def test_the_first_ratio_is_exactly_one_and_the_kl_exactly_zero(workers, release
     scenario = Scenario(config, model=_ODD, lora=lora, customise=keep_the_first_ratios, rewards="distinct")
     gaps, kl = workers(release, True)(first_gaps, scenario, flags=INVARIANT)
     assert (set(gaps), kl) == ({0.0}, 0.0)
-    assert DEVICE != "cpu" or max(workers(release, True)(first_gaps, scenario)[0]) > 0
+    assert DEVICE != "cpu" or max(workers(release, True)(first_gaps, scenario, flags=NO_MERGING)[0]) > 0
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def add_noise(trainer):
 
 
 def train_on_a_varying_back_end():
-    from replacements._backends.compiled import CompiledBackend
+    from replacements._ops.backends.compiled import CompiledBackend
 
     with mock.patch.object(CompiledBackend, "batch_invariant", False):
         training.train(Scenario())

@@ -151,7 +151,7 @@ AS_TRL_PADDED = {
 def test_where_padding_matters_it_stays_as_trl_has_it(train_both, version, scenario, reason):
     patched, stock = train_both(version, scenario)
     assert_our_scorer_ran(patched, stock)
-    assert not {"packing", "sharing", "skipping", "batching"} & active_features(patched)
+    assert not {"packing", "sharing", "skipping", "batching", "merging"} & active_features(patched)
     assert reason in patched.status.features["packing"].reason
     assert_same_update(patched, stock)
 
@@ -159,30 +159,33 @@ def test_where_padding_matters_it_stays_as_trl_has_it(train_both, version, scena
 class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.attended_pairs, self.host_reads = 0, 0
+        self.all = self.attention = self.host_reads = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
+        self.all += 1
         self.host_reads += name in ("_local_scalar_dense", "nonzero", "is_nonzero", "equal")
-        if name.startswith(("_scaled_dot_product", "_efficient_attention")) and "backward" not in name:
-            axis = 1 if name.startswith("_efficient") else 2
-            self.attended_pairs += args[0].size(axis) * args[1].size(axis)
+        self.attention += name.startswith("_scaled_dot_product") and "backward" not in name
         return function(*args, **(kwargs or {}))
 
 
-def operators_run(layers, groups):
+def operators_run(layers, groups, longest=10):
     trainer = build_trainer(Scenario(model={"num_hidden_layers": layers}))
-    batch = padded([([3 + group] * 20, [token] * 10) for group in range(groups) for token in (5, 6)])
+    lengths = [[2 + (37 * group + 11 * member) % (longest - 1) for member in range(2)] for group in range(groups)]
+    batch = padded(
+        [([3 + group] * 20, [5 + at] * length) for group in range(groups) for at, length in enumerate(lengths[group])]
+    )
     trainer._get_per_token_logps_and_entropies(trainer.model, *batch)  # The probes.
     tolist = mock.Mock(side_effect=torch.Tensor.tolist)
     with Operators() as seen, mock.patch.object(torch.Tensor, "tolist", lambda self: tolist(self)):
         trainer._get_per_token_logps_and_entropies(trainer.model, *batch)[0].sum().backward()
-    return seen.attended_pairs, seen.host_reads + tolist.call_count
+    return seen.all, seen.attention, seen.host_reads + tolist.call_count
 
 
-def test_attention_is_fused_linear_in_the_rows_and_never_reads_back(workers):
+def test_operators_and_host_reads_do_not_grow_with_the_rows(workers):
     run = workers(NEW, True)
-    pairs, reads = run(operators_run, layers=1, groups=1)
-    assert pairs == 29 * 29 + 9 * 29
-    assert run(operators_run, layers=1, groups=8)[0] == 8 * pairs
-    assert run(operators_run, layers=4, groups=1) == (4 * pairs, reads)
+    operators, attention, reads = run(operators_run, layers=1, groups=2)
+    assert attention == 1
+    assert run(operators_run, layers=1, groups=32) == (operators, 1, reads)
+    assert run(operators_run, layers=4, groups=2)[1:] == (4, reads)
+    assert run(operators_run, layers=1, groups=64, longest=450)[1] <= 8

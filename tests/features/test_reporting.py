@@ -39,7 +39,11 @@ def observe(scenario):
 
     trainer._generate_and_score_completions = noting_advantages
     trainer.add_callback(Watch())
-    with training.counting_tokens(trainer.model) as tokens, contextlib.redirect_stderr(io.StringIO()) as printed:
+    with (
+        training.counting_tokens(trainer.model) as tokens,
+        contextlib.redirect_stderr(io.StringIO()) as printed,
+        training.free_calls(scenario),
+    ):
         trainer.train()
     return steps, [line for line in printed.getvalue().splitlines() if line.startswith("grpo-patcher")]
 
@@ -58,11 +62,12 @@ def test_the_logged_shares_are_those_counted_against_stock_trl(forks, release):
 
 
 def test_a_subclass_with_one_flat_table_of_metrics_is_left_alone():
-    from replacements._reporting import savings
+    from replacements._trl import savings
 
     trainer = mock.Mock(_metrics=collections.defaultdict(list, kl=[0.5]))
+    trainer.accelerator.sync_gradients = True
     with savings.counted(trainer):
-        savings.skipped(1)
+        savings.count(trainer, stock_tokens=4)
     assert trainer._metrics == {"kl": [0.5]}
 
 
@@ -89,11 +94,12 @@ def test_the_line_says_what_stepped_aside_and_is_easy_to_redirect_or_silence(for
     seen, handled = forks(NEW, True, under_each_setting)
     lines = {name: printed for name, (_, printed) in seen.items() if printed}
     assert list(lines) == ["default", "head"]
-    assert lines["default"][0].endswith("sharing, batching. Off: skipping (the KL penalty trains every row).")
+    assert lines["default"][0].endswith("sharing, batching, merging. Off: skipping (the KL penalty trains every row).")
     assert "On: nothing. Off: head" in lines["head"][0]
     assert handled == [f"patcher INFO {lines['default'][0]}"]
 
     logs = {name: steps[0][0] for name, (steps, _) in seen.items()}
     assert (logs["default"][TOKENS] > 0, logs["default"][BACKWARD_PASSES]) == (True, 0)
     assert (logs["head"][TOKENS], logs["head"][BACKWARD_PASSES]) == (0, 0)
+    assert (logs["default"]["patcher/model_calls"], logs["head"]["patcher/model_calls"]) == (2, 4)
     assert not SAVINGS & logs["1"].keys()

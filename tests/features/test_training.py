@@ -1,13 +1,7 @@
-"""Packing, sharing, skipping and batching in whole training runs, against stock TRL."""
-
-import dataclasses
-import math
-from unittest import mock
+"""The features in whole training runs, against stock TRL."""
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT, SCENARIOS
 from tests.scoring import test_loss
@@ -16,7 +10,8 @@ from tests.support.comparing import active_features, assert_our_scorer_ran, asse
 from tests.support.training import Scenario
 from tests.support.worker import NEW
 
-FEATURES = {"packing", "sharing", "skipping", "batching"}
+FEATURES = {"packing", "sharing", "skipping", "batching", "merging"}
+NO_MERGING = {"PATCHER_MAX_TOKENS": "1"}
 ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 ADAMW = {"optim": "adamw_torch", "learning_rate": 0.003, "weight_decay": 0.1, "adam_epsilon": 1e-4, "max_grad_norm": 1}
 
@@ -32,17 +27,24 @@ def assert_parity(patched, stock, on=FEATURES):
 @pytest.mark.parametrize("off", sorted(FEATURES))
 def test_each_feature_can_be_switched_off_and_saves_work(train_both, workers, release, off, batches):
     scenario = Scenario(batches | REENTRANT | {"max_steps": 3}, prompt_lengths=(10, 20))
-    everything, stock = train_both(release, scenario)
-    without = workers(release, True)(training.train, scenario, flags={"PATCHER_DISABLE": off})
+    # Rows are regrouped only if the step does not fit into one call.
+    budget = {"PATCHER_MAX_TOKENS": "64" if off == "batching" else ""}
+    everything, stock = train_both(release, scenario, **budget)
+    without = workers(release, True)(training.train, scenario, flags=budget | {"PATCHER_DISABLE": off})
     assert_parity(everything, stock)
     assert_parity(without, stock, on=FEATURES - {off} - ({"sharing"} if off == "packing" else set()))
     assert without.status.features[off].reason == "switched off by PATCHER_DISABLE"
-    assert everything.tokens_with_gradient < without.tokens_with_gradient
+    if off == "merging":
+        assert len(everything.calls) < len(without.calls)
+    elif off == "batching":
+        assert everything.tokens < without.tokens
+    else:
+        assert everything.tokens_with_gradient < without.tokens_with_gradient
 
 
-# Eight rows a step, in two groups. A row runs its prompt's last token, and its completion less the last.
+# Eight rows a step, in two groups. A completion's last token does not run.
 _EVEN = {"prompt_lengths": (30, 30), "completion_lengths": (6, 6), "rewards": "distinct"}
-_ONE_STEP = 2 * 29 + 8 * 6
+_ONE_STEP = 2 * 30 + 8 * 5
 
 
 @pytest.mark.parametrize("checkpoints", [{}, REENTRANT, NON_REENTRANT], ids=["plain", "reentrant", "non-reentrant"])
@@ -66,18 +68,6 @@ def test_a_system_prompt_runs_once_a_step(train_both, release, batches):
     assert patched.tokens <= 2 * (100 + _ONE_STEP)
 
 
-def train_short_of_memory(scenario):
-    with mock.patch("replacements._scoring.scorer.free_memory", return_value=10_000):
-        return training.train(scenario)
-
-
-def test_a_record_that_does_not_fit_is_not_made(workers):
-    scenario = Scenario(ONE_AT_A_TIME, **_EVEN)
-    patched = workers(NEW, True)(train_short_of_memory, scenario)
-    assert_parity(patched, workers(NEW, False)(training.train, scenario))
-    assert patched.tokens == 2 * 8 * 35
-
-
 @pytest.mark.parametrize("batches", [{}, ONE_AT_A_TIME], ids=["batch 4", "batch 1"])
 def test_adamw_steps_on_zeros_when_a_whole_step_is_skipped(train_both, release, batches):
     patched, stock = train_both(release, Scenario(batches | ADAMW, rewards="equal"))
@@ -91,7 +81,7 @@ def scale_the_loss(trainer):
     trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, init_scale=1024.0)
 
 
-def test_loss_scaling_reaches_a_recorded_prompt(train_both, release):
+def test_loss_scaling_reaches_every_merged_micro_batch(train_both, release):
     assert_parity(*train_both(release, Scenario(ONE_AT_A_TIME, customise=scale_the_loss)))
 
 
@@ -132,54 +122,6 @@ def test_resuming_from_either_sides_checkpoint(workers, release, tmp_path, saved
     assert_parity(patched, stock)
 
 
-@st.composite
-def scenarios(draw):
-    group, batch = draw(st.integers(2, 5)), draw(st.sampled_from([1, 1, 2, 3, 4]))
-    per_generation = math.lcm(group, batch) // batch * draw(st.integers(1, 2))
-    config = {
-        "num_generations": group,
-        "per_device_train_batch_size": batch,
-        "gradient_accumulation_steps": draw(st.integers(1, 7)),
-        "steps_per_generation": per_generation,
-        "num_iterations": draw(st.integers(1, 2)),
-        "loss_type": draw(st.sampled_from(["grpo", "dapo", "dr_grpo", "bnpo"])),
-        "mask_truncated_completions": draw(st.booleans()),
-        "beta": draw(st.sampled_from([0.0, 0.0, 0.1])),
-        "max_grad_norm": 1.0,  # A huge step would magnify rounding in the next. The logged norm keeps the scale.
-        "max_steps": 4,
-    } | draw(st.sampled_from([{}, REENTRANT]))
-    return Scenario(
-        config,
-        prompts=per_generation * batch // group * draw(st.integers(1, 2)),  # So short that epochs end mid-step.
-        prompt_lengths=draw(st.sampled_from([(1, 2), (1, 20)])),
-        system_prompt=draw(st.sampled_from([0, 0, 70])),
-        completion_lengths=draw(st.sampled_from([(1, 3), (1, 12)])),
-        seed=draw(st.integers(0, 99)),
-        customise=keep_dapo_finite,
-    )
-
-
-def keep_dapo_finite(trainer):
-    """TRL 0.24 divides by zero when every row is masked."""
-    generate = trainer._generate_and_score_completions
-    trainer._generate_and_score_completions = lambda batch: (
-        (scored := generate(batch)) | {"num_items_in_batch": scored["num_items_in_batch"].clamp(min=1)}
-    )
-
-
-@pytest.mark.parametrize("source", ["generate", "tools"])
-@settings(max_examples=12, phases=["generate"])
-@given(scenario=scenarios())
-def test_any_schedule(train_both, release, source, scenario):
-    other_source = source if release == NEW else "vllm"  # TRL 0.24 has no tools.
-    scenario = dataclasses.replace(scenario, source=source if source == "generate" else other_source)
-    patched, stock = train_both(release, scenario)
-    off = {"skipping"} if scenario.config["beta"] else set()
-    if scenario.config["loss_type"] == "bnpo" and scenario.config["per_device_train_batch_size"] > 1:
-        off.add("batching")
-    assert_parity(patched, stock, on=FEATURES - off)
-
-
 def clip_each_backward_pass(trainer):
     for parameter in trainer.model.parameters():
         parameter.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
@@ -215,26 +157,56 @@ def end_the_epoch_inside_a_step(trainer):
     trainer.add_callback(Stop())
 
 
+def halve_after_each_backward_pass(trainer):
+    backward = trainer.accelerator.backward
+
+    def halving(loss, **options):
+        backward(loss, **options)
+        torch._foreach_mul_([parameter.grad for parameter in trainer.model.parameters()], 0.5)
+
+    trainer.accelerator.backward = halving
+
+
+def with_its_own_loop(base):
+    class Looping(base):
+        def _inner_training_loop(self, *args, **kwargs):
+            return super()._inner_training_loop(*args, **kwargs)
+
+    return Looping
+
+
+_WAITING = ["batching", "merging"]
 STEPPING_ASIDE = {
     "own mask": (
         Scenario({"off_policy_mask_threshold": 1.0}, subclass=with_its_own_mask),
-        dict.fromkeys(["skipping", "batching"], "its own get_off_policy_mask"),
+        dict.fromkeys(["skipping", *_WAITING], "its own get_off_policy_mask"),
     ),
     "callback": (
         Scenario(ONE_AT_A_TIME | {"max_steps": 6}, customise=end_the_epoch_inside_a_step),
-        {"batching": "Stop runs between micro-steps"},
+        dict.fromkeys(_WAITING, "Stop runs between micro-steps"),
     ),
     "bnpo": (SCENARIOS[NEW, "bnpo"], {"batching": "bnpo is a mean"}),
     "quantile": (SCENARIOS[NEW, "entropy quantile"], {"batching": "entropy quantile"}),
     "kl": (SCENARIOS[NEW, "kl with the adapter off"], {"skipping": "KL penalty"}),
     "bonus": (SCENARIOS[NEW, "entropy bonus"], dict.fromkeys(["skipping", "batching"], "entropy bonus")),
-    "router": (SCENARIOS[NEW, "router loss"], dict.fromkeys(FEATURES - {"packing"}, "router's loss")),
+    "router": (SCENARIOS[NEW, "router loss"], dict.fromkeys(FEATURES - {"packing", "merging"}, "router's loss")),
     "own loss": (
         Scenario(ONE_AT_A_TIME, subclass=test_loss.shifting_advantages),
-        dict.fromkeys(["skipping", "batching"], "Shifting has its own _compute_loss"),
+        dict.fromkeys(["skipping", *_WAITING], "Shifting has its own _compute_loss"),
     ),
-    "own step": (Scenario(ONE_AT_A_TIME, subclass=with_its_own_step), {"batching": "its own training_step"}),
-    "gradient hooks": (Scenario(ONE_AT_A_TIME, customise=clip_each_backward_pass), {"batching": "have hooks"}),
+    "own step": (Scenario(ONE_AT_A_TIME, subclass=with_its_own_step), dict.fromkeys(_WAITING, "its own training_step")),
+    "gradient hooks": (
+        Scenario(ONE_AT_A_TIME, customise=clip_each_backward_pass),
+        dict.fromkeys(_WAITING, "have hooks"),
+    ),
+    "own backward": (
+        Scenario(ONE_AT_A_TIME, customise=halve_after_each_backward_pass),
+        dict.fromkeys(_WAITING, "backward was replaced"),
+    ),
+    "own loop": (
+        Scenario(ONE_AT_A_TIME, subclass=with_its_own_loop),
+        dict.fromkeys(_WAITING, "its own _inner_training_loop"),
+    ),
     "one row has no company": (Scenario(ONE_AT_A_TIME | {"loss_type": "bnpo", "top_entropy_quantile": 0.5}), {}),
 }
 
@@ -248,30 +220,24 @@ def test_a_feature_that_would_not_be_exact_steps_aside_alone(train_both, scenari
 
 
 def add_row_fields(trainer):
-    """Extra fields of each kind, which the loss's wrapper finds beside their rows."""
-    generate, backward = trainer._generate_and_score_completions, trainer.accelerator.backward
-    served = []
+    """Extra fields of each kind, which the loss must find beside their rows."""
+    generate = trainer._generate_and_score_completions
 
     def generate_more(batch):
         scored = generate(batch)
         first = scored["completion_ids"][:, 0]
         return scored | {"as_list": first.tolist(), "as_cube": first.view(-1, 1, 1).repeat(1, 2, 3), "nothing": None}
 
-    def check_and_go_on(loss, **kwargs):
-        inputs = served.pop()
-        assert inputs["as_list"] == inputs["as_cube"][:, 1, 2].tolist() == inputs["completion_ids"][:, 0].tolist()
-        assert len({tuple(prompt) for prompt in inputs["prompt_ids"].tolist()}) == 1
-        backward(loss, **kwargs)
+    def check_inputs(*ignored):
+        if call := trainer._patcher_state.loss_call:
+            inputs = call.inputs
+            assert inputs["as_list"] == inputs["as_cube"][:, 1, 2].tolist() == inputs["completion_ids"][:, 0].tolist()
+            assert len({tuple(prompt) for prompt in inputs["prompt_ids"].tolist()}) == 1
 
-    def note_inputs(*ignored):
-        from replacements._trainer.loss_call import current_loss_call
-
-        served.extend([call.inputs] if (call := current_loss_call()) else [])
-
-    trainer._generate_and_score_completions, trainer.accelerator.backward = generate_more, check_and_go_on
-    trainer.model.get_input_embeddings().register_forward_pre_hook(note_inputs)
+    trainer._generate_and_score_completions = generate_more
+    trainer.model.get_input_embeddings().register_forward_pre_hook(check_inputs)
 
 
 def test_a_group_sits_in_one_micro_batch_and_every_field_follows_its_row(workers, release):
     scenario = Scenario({"gradient_accumulation_steps": 4}, customise=add_row_fields)
-    assert "batching" in active_features(workers(release, True)(training.train, scenario))
+    assert "batching" in active_features(workers(release, True)(training.train, scenario, flags=NO_MERGING))

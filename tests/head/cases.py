@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from replacements import linear_logprobs
-from replacements._backends import choice
+from replacements._ops.backends import choice
 from tests.support.comparing import relative_error
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

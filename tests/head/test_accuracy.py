@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replacements._backends.compiled import CpuBackend, CudaBackend
-from replacements._backends.reference import TorchBackend
-from replacements._head import products
+from replacements._ops.backends.compiled import CpuBackend, CudaBackend
+from replacements._ops.backends.reference import TorchBackend
+from replacements._ops.head import products
 from tests.head import cases
 
 

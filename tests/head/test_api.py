@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from replacements import linear_logprobs
-from replacements._head import products
-from replacements._head.tiling import tile_shape
+from replacements._ops.head import products
+from replacements._ops.head.tiling import tile_shape
 from tests.head.cases import full_logit_scores
 from tests.support.comparing import relative_error
 

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from replacements._head import tiling
+from replacements._ops.head import tiling
 from tests.kernels import sanitized
 
 pytest.register_assert_rewrite("tests.head.cases", "tests.selected.cases")

@@ -12,7 +12,7 @@ from pathlib import Path
 import _grpo_kernels
 import torch
 
-from replacements._backends.compiled import CompiledBackend
+from replacements._ops.backends.compiled import CompiledBackend
 from tests.kernels.tools import CSRC, required
 
 HERE = Path(__file__).parent
@@ -63,9 +63,6 @@ class SanitizedBackend(CompiledBackend):
         super().__init__(RemoteKernels(program))
         self.half_tiles = half_tiles
         self.max_columns = max_columns
-
-    def serves(self, device):
-        return device.type == "cpu"
 
     def tile_dtype(self, dtype, device):
         return dtype if self.half_tiles else torch.float32

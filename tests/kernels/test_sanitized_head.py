@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from replacements._backends import self_check
-from replacements._backends.base import Activation, Tile
+from replacements._ops.backends import self_check
+from replacements._ops.backends.base import Activation, Tile
 from tests.head import cases
 from tests.kernels.sanitized import KernelFault
 

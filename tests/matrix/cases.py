@@ -9,7 +9,8 @@ from packaging.specifiers import SpecifierSet
 from tests.support import training
 from tests.support.training import Scenario
 
-EVERYTHING = frozenset({"head", "native", "packing", "sharing", "skipping", "batching"})
+EVERYTHING = frozenset({"head", "native", "packing", "sharing", "skipping", "batching", "merging"})
+_UNMOVED = EVERYTHING - {"batching", "merging"}
 HEAD_ONLY = frozenset({"head", "native"})
 _OFF_POLICY = {"num_iterations": 2, "epsilon": 0.05, "temperature": 0.7, "beta": 0.0}
 _ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_steps": 1, "beta": 0.0}
@@ -58,21 +59,23 @@ _SUBCLASS = Scenario(_OFF_POLICY, subclass=counting_padding)
 _RLOO = Scenario(_OFF_POLICY | {"beta": 0.05}, lora={}, trainer="trl.RLOO")
 
 CASES = [
-    Case("groups", "<0.17", Scenario(_OFF_POLICY, customise=add_a_tool_mask), EVERYTHING - {"batching"}),
+    Case("groups", "<0.17", Scenario(_OFF_POLICY, customise=add_a_tool_mask), _UNMOVED),
     Case("groups", ">=0.17", Scenario({"loss_type": "grpo", **_OFF_POLICY}, customise=add_a_tool_mask), EVERYTHING),
     # TRL 0.16 needs a whole group in each micro-batch.
     Case("batch of 1", ">=0.17", Scenario(_ONE_ROW | _REENTRANT, prompt_lengths=(6, 9)), EVERYTHING),
-    Case("KL", "<0.22", _KL, EVERYTHING - {"skipping", "batching"}),
+    Case("KL", "<0.17", _KL, _UNMOVED - {"skipping"}),
+    Case("KL", ">=0.17,<0.22", _KL, EVERYTHING - {"skipping", "batching"}),
     Case("KL", ">=0.22", _KL, EVERYTHING - {"skipping"}),
     Case("subclass", "<1.14", _SUBCLASS, HEAD_ONLY),
-    Case("subclass", ">=1.14", _SUBCLASS, EVERYTHING - {"skipping", "batching"}),
+    Case("subclass", ">=1.14", _SUBCLASS, _UNMOVED - {"skipping"}),
     Case("float32 head", ">=0.25", Scenario({"cast_lm_head_to_fp32": True, "max_steps": 1}), EVERYTHING),
-    Case("RLOO", ">=0.22,!=0.26.*", _RLOO, EVERYTHING),
-    Case("RLOO", "==0.26.*", _RLOO, EVERYTHING - {"batching"}),
-    Case("luspo", ">=0.28,<1.10", Scenario(_LUSPO), HEAD_ONLY | {"batching"}),
+    Case("RLOO", ">=0.22", _RLOO, EVERYTHING),
+    Case("luspo", ">=0.28,<1.10", Scenario(_LUSPO), HEAD_ONLY),
     Case("luspo", ">=1.10", Scenario(_LUSPO), EVERYTHING),
     Case("luspo by sequence", ">=0.28", Scenario(_LUSPO | {"importance_sampling_level": "sequence"}), EVERYTHING),
-    Case("router loss", ">=1.7", Scenario({"router_aux_loss_coef": 0.5}, "mixtral"), HEAD_ONLY | {"packing"}),
+    Case(
+        "router loss", ">=1.7", Scenario({"router_aux_loss_coef": 0.5}, "mixtral"), HEAD_ONLY | {"packing", "merging"}
+    ),
     Case("entropy bonus", ">=1.8", Scenario({"entropy_coef": 0.3}), EVERYTHING - {"skipping", "batching"}),
 ]
 

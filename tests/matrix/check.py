@@ -39,5 +39,7 @@ def _check_case(release, case, patched, stock):
     assert active_features(patched) == case.features, "other features ran"
     if "packing" in case.features:
         assert patched.tokens < stock.tokens, "no token was saved"
+    if case.name == "batch of 1":
+        assert len(patched.calls) <= 2, "the micro-batches were not merged"
     assert_same_update(patched, stock)
     assert_same_logs(patched, stock)

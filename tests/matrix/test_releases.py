@@ -21,7 +21,7 @@ KINDS = {
     "1.14.2": "a dispatching method",
     "1.20.0": "a fused head",
 }
-_EDITED = {"__init__", "compute_loss", "_compute_loss", "_prepare_inputs", "_full_logits_logps"}
+_EDITED = {"__init__", "compute_loss", "_compute_loss", "_prepare_inputs", "training_step", "_full_logits_logps"}
 _EDITED |= {"_get_per_token_logps", "_get_per_token_logps_and_entropies"}
 
 
@@ -67,6 +67,6 @@ def test_the_fingerprints_and_the_table_list_every_release():
 def test_writing_the_table_leaves_the_rest_of_the_page():
     page = PAGE.read_text()
     line = line_of(Row("9.9.9", "6.0", {"head", "native", "packing", "sharing"}, 2, 3e-6))
-    assert line == "| 9.9.9 | 6.0 | all but `batching`, `skipping` | 2 | 3e-06 |\n"
+    assert line == "| 9.9.9 | 6.0 | all but `batching`, `merging`, `skipping` | 2 | 3e-06 |\n"
     others = [each for each in page.splitlines(True) if not re.match(r"\| \d+\.\d+\.\d+ \|", each)]
     assert [each for each in with_table(page, [line]).splitlines(True) if each != line] == others

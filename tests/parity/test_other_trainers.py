@@ -18,7 +18,7 @@ from tests.support.worker import WorkerError
 
 WITH_EVERY_SUBCLASS = "1.7.1"
 OFF_POLICY = {"num_iterations": 2, "epsilon": 0.05, "temperature": 1.3}
-OWN_LOSS = EVERYTHING - {"skipping", "batching"}
+OWN_LOSS = EVERYTHING - {"skipping", "batching", "merging"}
 IMAGE = 2
 
 
@@ -169,7 +169,7 @@ def clipping_below_trl(base):
 
 def test_a_training_step_between_trls_and_transformers_sees_each_gradient(train_both):
     patched, stock = train_both(NEW, Scenario(subclass=clipping_below_trl))
-    assert_trained_the_same(patched, stock, EVERYTHING - {"batching"})
+    assert_trained_the_same(patched, stock, EVERYTHING - {"batching", "merging"})
     assert "Clipping has its own training_step" in patched.status.features["batching"].reason
 
 
@@ -239,7 +239,7 @@ def test_before_1_15_a_router_loss_of_another_kind_is_left_to_trl(forks):
     scenario = Scenario({"router_aux_loss_coef": 0.5}, "qwen3_moe", experts)
     other = Scenario(scenario.config, scenario.family, experts, customise=own_kind_of_router_loss)
     (usual, patched), (usual_stock, stock) = forks.both("1.13.0", train_each, [scenario, other])
-    assert_trained_the_same(usual, usual_stock, HEAD_ONLY | {"packing"})
+    assert_trained_the_same(usual, usual_stock, HEAD_ONLY | {"packing", "merging"})
     assert_same_update(patched, stock)
     assert "a loss of its own kind" in patched.status.features["head"].reason
 

@@ -149,7 +149,7 @@ _END_OF_LOSS = r"(?m)^        return loss\n(?=\n    (#.*\n    )*def prediction_s
             NEW,
             _END_OF_LOSS,
             "        return loss - 0.1 * per_token_logps.sum() / mask.sum()\n",
-            EVERYTHING - {"skipping", "batching"},
+            EVERYTHING - {"skipping", "batching", "merging"},
             "_compute_loss is not that of a tested release",
         ),
     ],

@@ -44,6 +44,7 @@ def test_a_list_of_features():
         ("PATCHER_STRICT", "2", "true/false"),
         ("PATCHER_BACKEND", "triton", "auto, cuda, cpu, torch"),
         *[("PATCHER_CHUNK_MB", value, "positive number") for value in ("0", "-1", "nan", "inf", "64MB")],
+        *[("PATCHER_MAX_TOKENS", value, "whole number of tokens") for value in ("0", "-1", "1.5", "1e4", "8k")],
     ],
 )
 def test_a_bad_value_names_the_flag_and_what_it_accepts(name, value, accepted):

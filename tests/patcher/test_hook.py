@@ -20,7 +20,9 @@ class Toy:
         self.write("trl/trainer/grpo_trainer.py", SOURCE)
         self.write("trl/trainer/utils.py", "")
         self.write("replacements/__init__.py", "")
-        self.write("replacements/_trl.py", "register = lambda **_: lambda c: setattr(c, 'registered', True) or c")
+        self.write(
+            "replacements/_trl/__init__.py", "register = lambda **_: lambda c: setattr(c, 'registered', True) or c"
+        )
         shutil.copytree(ROOT / "patcher", self.site / "patcher")
         write_fingerprints(self.site / "patcher/transforms/tested.json")
 
@@ -120,7 +122,7 @@ def test_harmless_import_orders(toy, code):
     [
         ("import trl.trainer.grpo_trainer", "Move `import patcher` above"),
         ("import trl; trl.__version__ = '0.9.6'", "TRL 0.9.6 is left untouched: it is older than"),
-        ("import os; os.remove(sys.path[0] + '/replacements/_trl.py')", "hides grpo-patcher's own `replacements`"),
+        ("import shutil; shutil.rmtree(sys.path[0] + '/replacements/_trl')", "hides grpo-patcher's own `replacements`"),
     ],
 )
 def test_an_untouched_trainer_comes_with_its_reason(toy, prepare, reason):

@@ -71,19 +71,19 @@ def test_the_loss_takes_the_returned_mask_and_derives_its_own_from_that():
         attended = join(inputs["prompt_mask"], counted)
         _scores = self._get_per_token_logps_and_entropies(model, ids, attended, 3)
         logps, _ = _scores
-        counted = _replacements.returned_mask(_scores, attended, counted)
+        counted = _replacements.returned_mask(self, _scores, attended, counted)
         trained = counted * inputs["tool_mask"]
         return total(logps, trained)
     """
     assert_body("_compute_loss", expected)
 
 
-def test_buffered_micro_batches_are_served_through_us():
+def test_the_inherited_training_step_is_reached_through_us():
     expected = """
-        inputs = _replacements.micro_batch(self, self._buffered_inputs, self._step % 2)
-        return inputs
+        loss = _replacements.micro_step(self, super().training_step, model, inputs, count)
+        return loss
     """
-    assert_body("_prepare_inputs", expected)
+    assert_body("training_step", expected)
 
 
 def test_compute_loss_no_longer_refuses_outputs():
@@ -99,10 +99,9 @@ def test_compute_loss_no_longer_refuses_outputs():
     [
         ("class GRPOTrainer", "class Other", "expected one class GRPOTrainer, found 0"),
         ("def _compute_loss", "def _loss", "expected one scoring call, found 0"),
-        ("def _prepare_inputs", "def _inputs", "expected one method _prepare_inputs"),
         ("model(input_ids), None", "model(input_ids)", "expected it to return 2 values"),
         ("logits_to_keep, batch_size", "batch_size, logits_to_keep", "does not take"),
-        ("_buffered_inputs[self._step % 2]", "_buffered_inputs.pop()", "read of a buffered micro-batch"),
+        ("super().training_step(", "self._own_step(", "call of the inherited training_step"),
         ("temperature=self.temperature", "temperature=1", "does not give its temperature"),
         ("pixels=None", "**extra", "arguments that it does not name"),
         ('raise ValueError("no")', "return 0, 1", "refusal of return_outputs"),

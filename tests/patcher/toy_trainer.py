@@ -16,9 +16,9 @@ class GRPOTrainer:
         """Scores."""
         return model(input_ids), None
 
-    def _prepare_inputs(self, batch):
-        inputs = self._buffered_inputs[self._step % 2]
-        return inputs
+    def training_step(self, model, inputs, count):
+        loss = super().training_step(model, inputs, count)
+        return loss
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         if return_outputs:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.matrix.cases import EVERYTHING, HEAD_ONLY
+from tests.matrix.cases import EVERYTHING
 from tests.parity.test_other_trainers import assert_trained_the_same, train_each
 from tests.support.comparing import relative_error
 from tests.support.training import Scenario
@@ -21,10 +21,10 @@ def scenario(family, model, config=None):
 CASES = {
     "no window": (scenario("mistral", {"sliding_window": None}), EVERYTHING),
     "sdpa": (scenario("mistral", {"sliding_window": 5}), EVERYTHING),
-    "eager, recorded prompts": (scenario("mistral", {"sliding_window": 5, "attention": "eager"}, _ONE_ROW), EVERYTHING),
+    "eager, a batch of 1": (scenario("mistral", {"sliding_window": 5, "attention": "eager"}, _ONE_ROW), EVERYTHING),
     "a window that the probes do not reach": (scenario("mistral", {"sliding_window": 24}), EVERYTHING),
     "a window in one layer": (scenario("qwen2", _SECOND_LAYER), EVERYTHING),
-    "layers that edit the mask": (scenario("gemma2", {"sliding_window": 5}), HEAD_ONLY | {"skipping", "batching"}),
+    "layers that edit the mask": (scenario("gemma2", {"sliding_window": 5}), EVERYTHING - {"packing", "sharing"}),
 }
 
 

@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 from replacements import selected_logprobs
-from replacements._backends import choice
-from replacements._backends.base import Rows
-from replacements._selected.api import score_logits
+from replacements._ops.backends import choice
+from replacements._ops.backends.base import Rows
+from replacements._ops.selected.api import score_logits
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 VOCABULARIES = (1, 2, 31, 32, 33, 127, 128, 129, 255, 256, 257, 1024, 4095, 4096, 4097, 4099, 8192, 151_936)
@@ -59,7 +59,7 @@ def check(backend, device, logits, targets, temperature=None):
         if temperature is None:
             actual = [selected_logprobs(ours, targets.to(device))]
         else:
-            actual = score_logits(ours, targets.to(device), temperature=temperature, entropy=True)
+            actual = score_logits(ours, targets.to(device), temperature)
     expected = definition(exact, targets, temperature or 1.0)[: len(actual)]
     for value, wanted in zip(actual, expected, strict=True):
         assert value.dtype == torch.float32
@@ -121,13 +121,11 @@ def check_invariance(backend, device, size, dtype, company, offset, thread_count
     rows = torch.arange(company, device=device).flip(0)[::2]
     with running_on(backend):
         with threads(1):
-            alone = [
-                score_logits(row.clone(), target, entropy=True) for row, target in zip(logits, targets, strict=True)
-            ]
+            alone = [score_logits(row.clone(), target) for row, target in zip(logits, targets, strict=True)]
         logprobs, entropy = map(torch.stack, zip(*alone, strict=True))
         with threads(thread_count):
-            together = score_logits(shifted, targets, entropy=True)
-            assert (bits(together.logprobs), bits(together.entropy)) == (bits(logprobs), bits(entropy))
+            together = score_logits(shifted, targets)
+            assert tuple(map(bits, together)) == (bits(logprobs), bits(entropy))
             assert bits(selected_logprobs(shifted, targets, rows=rows)[rows]) == bits(logprobs[rows])
 
 

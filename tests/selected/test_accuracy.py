@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replacements._backends import invariant_math
-from replacements._backends.base import Rows
-from replacements._backends.compiled import CpuBackend, CudaBackend
-from replacements._backends.reference import TorchBackend
+from replacements._ops.backends import invariant_math
+from replacements._ops.backends.base import Rows
+from replacements._ops.backends.compiled import CpuBackend, CudaBackend
+from replacements._ops.backends.reference import TorchBackend
 from tests.selected import cases
 
 CPU_VARIANTS = {f"cpu {kernels.name}": CpuBackend(kernels) for kernels in _grpo_kernels.cpu_kernels()}

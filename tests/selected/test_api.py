@@ -8,8 +8,8 @@ from torch.profiler import profile
 
 import patcher
 from replacements import selected_logprobs
-from replacements._backends.reference import TorchBackend
-from replacements._selected.api import score_logits
+from replacements._ops.backends.reference import TorchBackend
+from replacements._ops.selected.api import score_logits
 from tests.selected import cases
 from tests.selected.cases import bits, definition, normal
 from tests.support.worker import run_python
@@ -63,11 +63,11 @@ def test_what_is_ignored_gives_zero_and_is_never_read():
     scored = torch.arange(6).view(2, 3) > 1
     expected = torch.where(scored, selected_logprobs(LOGITS, TARGETS), 0)
     rows = torch.tensor([0, 2, 3, 4, 5])
-    masked = score_logits(logits.requires_grad_(), targets, mask=(targets != 999).int(), entropy=True)
-    for actual in (selected_logprobs(logits, targets, rows=rows), masked.logprobs):
+    logprobs, entropy = score_logits(logits.requires_grad_(), targets.where(targets != 999, -100))
+    for actual in (selected_logprobs(logits, targets, rows=rows), logprobs):
         assert torch.equal(actual, expected)
         assert torch.equal((torch.autograd.grad(actual.sum(), logits)[0] != 0).any(-1), scored)
-    assert torch.equal(masked.entropy != 0, scored)
+    assert torch.equal(entropy != 0, scored)
     assert selected_logprobs(logits, targets, rows=rows, out=torch.ones(2, 3))[0, :2].tolist() == [0, 1]
 
 
@@ -102,11 +102,10 @@ def test_any_layout(monkeypatch, layout):
 @on_both
 def test_backward_twice_through_the_entropy_alone():
     ours, exact = LOGITS.clone().requires_grad_(), LOGITS.double().requires_grad_()
-    entropy = score_logits(ours, TARGETS, temperature=0.5, entropy=True).entropy.sum()
+    entropy = score_logits(ours, TARGETS, temperature=0.5)[1].sum()
     first, second = (torch.autograd.grad(entropy, ours, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
     cases.assert_gradient_close(first, torch.autograd.grad(definition(exact, TARGETS, 0.5)[1].sum(), exact)[0])
-    assert score_logits(ours, TARGETS).entropy is None
 
 
 @on_both
@@ -121,7 +120,7 @@ def test_autocast_changes_no_bit():
 def test_nothing_near_the_size_of_the_logits_is_allocated(layout):
     logits = LAYOUTS[layout](torch.zeros(4, 65, 2**16, dtype=torch.bfloat16, requires_grad=True))
     with profile(profile_memory=True) as profiler:
-        score_logits(logits, torch.zeros(logits.shape[:-1], dtype=torch.long), temperature=0.7, entropy=True)
+        score_logits(logits, torch.zeros(logits.shape[:-1], dtype=torch.long), temperature=0.7)
     assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < logits.numel() * logits.itemsize / 4
 
 
@@ -153,13 +152,10 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(changes, error, messag
     assert not out.any()
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("temperature", 0), ("temperature", float("nan")), ("temperature", "1"), ("mask", torch.ones(6))],
-)
-def test_a_wrong_option_is_named(name, value):
-    with pytest.raises((TypeError, ValueError), match=f"^{name} "):
-        score_logits(LOGITS, TARGETS, **{name: value})
+@pytest.mark.parametrize("temperature", [0, float("nan"), "1"])
+def test_a_wrong_temperature_is_named(temperature):
+    with pytest.raises((TypeError, ValueError), match=r"^temperature "):
+        score_logits(LOGITS, TARGETS, temperature)
 
 
 def test_a_back_end_that_is_not_invariant_is_refused():

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replacements._engines.engine import PLAIN
-from replacements._passes.extras import read_extras
+from replacements._distributed.engine import PLAIN
+from replacements._scoring.extras import read_extras
 from replacements._step_aside import StepAside
 
 _ONE_PROCESS = SimpleNamespace(engine=PLAIN)

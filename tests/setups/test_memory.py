@@ -53,12 +53,13 @@ def peaks(customise):
 
 
 @pytest.mark.parametrize("customise", [None, extend_both_heads], ids=["fused", "own logits"])
-def test_every_pass_is_chunked_and_no_larger_than_trls(workers, release, customise):
-    found = workers(release, True)(peaks, customise, flags=SMALL_CHUNKS)
+@pytest.mark.parametrize("limit", [1, 150])
+def test_every_pass_is_chunked_and_within_the_budget_or_no_larger_than_trls(workers, release, customise, limit):
+    found = workers(release, True)(peaks, customise, flags=SMALL_CHUNKS | {"PATCHER_MAX_TOKENS": str(limit)})
     assert found.keys() == {"training", "old policy", "reference", "evaluation"}
     for kind, (logits, tokens) in found.items():
         assert logits <= _HIDDEN, kind  # The head's transposed weight has that many rows.
-        assert tokens <= _BATCH * (_PROMPT + _COMPLETION), kind
+        assert tokens <= max(limit, _BATCH * (_PROMPT + _COMPLETION)), kind
 
 
 def test_that_measure_sees_trls_full_logits(workers):

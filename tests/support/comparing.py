@@ -3,11 +3,8 @@
 import pytest
 import torch
 
-SAVINGS = {"patcher/tokens_saved", "patcher/backward_passes_saved"}
+SAVINGS = {"patcher/tokens_saved", "patcher/backward_passes_saved", "patcher/model_calls"}
 _CLOCKS = ("time", "per_second", "mfu", "flos")
-
-# Means, or extremes, of micro-batch means: they move when rows are regrouped.
-_MOVED_BY_REGROUPING = ("entropy", "kl", "clip_ratio", "phi_seq", "sampling/")
 
 
 def relative_error(actual, expected):
@@ -29,11 +26,10 @@ def assert_same_update(patched, stock, tolerance=1e-4):
 
 
 def assert_same_logs(patched, stock):
-    ignoring = _MOVED_BY_REGROUPING if "batching" in active_features(patched) else ()
     for ours, theirs in zip(patched.logs, stock.logs, strict=True):
         assert ours.keys() - SAVINGS == theirs.keys() - SAVINGS  # A resumed run has its checkpoint's history.
         for name, value in theirs.items():
-            if not any(part in name for part in (*_CLOCKS, *ignoring)):
+            if not any(part in name for part in _CLOCKS):
                 # transformers 4 rounds the loss to four places.
                 margin = 1.1e-4 if name == "loss" else 1e-5
                 assert ours[name] == pytest.approx(value, rel=2e-4, abs=margin, nan_ok=True), name

@@ -53,6 +53,8 @@ class Scenario:
     """Or `vllm`, `vllm with sampling masks` or `tools`."""
     pad_is_eos: bool = False
     evaluate: bool = False
+    calls_are_free: bool = True
+    """As for a large model. A tiny one would never give its idle rows a call of their own."""
     seed: int = 0
     customise: object = None
     """A function that is given the trainer before it trains."""
@@ -71,6 +73,8 @@ class Run:
     stock_scoring_calls: int
     tokens: int
     tokens_with_gradient: int
+    calls: list
+    """The tokens of each model call."""
     random_state: torch.Tensor
     warnings: list
     status: object
@@ -228,16 +232,27 @@ def _stock_scoring():
 
 @contextlib.contextmanager
 def counting_tokens(model):
-    """Gives [all tokens, those with a gradient]. The one-off probes are left out: they run in evaluation mode."""
-    counts = [0, 0]
+    """Gives [all tokens, those with a gradient, each call's]. The probes are left out: they run in evaluation mode."""
+    counts = [0, 0, []]
 
     def count(module, arguments):
         if module.training:
             counts[0] += arguments[0].numel()
             counts[1] += arguments[0].numel() * torch.is_grad_enabled()
+            counts[2].append(arguments[0].numel())
 
     with model.get_input_embeddings().register_forward_pre_hook(count):
         yield counts
+
+
+def free_calls(scenario):
+    schedule = sys.modules.get("replacements._scoring.schedule")
+    if schedule is None or not scenario.calls_are_free:
+        return contextlib.nullcontext()
+    calls = schedule.calls
+    return mock.patch.object(
+        schedule, "calls", lambda rows, it, largest: calls(rows, it._replace(call_cost=0), largest)
+    )
 
 
 def train(scenario, output_dir=None, resume_from=None):
@@ -263,7 +278,7 @@ def train_and_watch(trainer, scenario, resume_from=None):
     patcher = sys.modules.get("patcher")
     if patcher:
         patcher._status._warned.clear()
-    with _stock_scoring() as stock, counting_tokens(trainer.model) as tokens:
+    with _stock_scoring() as stock, counting_tokens(trainer.model) as tokens, free_calls(scenario):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             trainer.train(resume_from_checkpoint=resume_from)
@@ -274,6 +289,7 @@ def train_and_watch(trainer, scenario, resume_from=None):
         "stock_scoring_calls": stock.call_count,
         "tokens": tokens[0],
         "tokens_with_gradient": tokens[1],
+        "calls": tokens[2],
         "random_state": torch.get_rng_state(),
         "warnings": [str(warning.message) for warning in caught if "grpo-patcher" in str(warning.message)],
         "status": patcher.status() if patcher else None,

@@ -58,10 +58,10 @@ def _status_of(trainer: Any) -> Status:
     """A feature that was allowed to skip rows, and found none, has not been put to the test."""
     status = patcher.status()
     if status.features["skipping"].active:
-        from replacements._reporting.savings import BACKWARD_PASSES_SAVED
+        from replacements._trl.savings import BACKWARD_PASSES_SAVED
 
         if not any(trainer._metrics["train"][BACKWARD_PASSES_SAVED]):
-            status.features["skipping"] = Feature(False, "every row of this batch has a gradient")
+            status.features["skipping"] = Feature(False, "no row of this batch was left out of the backward pass")
     return status
 
 

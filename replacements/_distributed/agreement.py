@@ -1,0 +1,77 @@
+"""Decisions that all ranks take together, since each rank's calls would otherwise wait for ones that never come."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from replacements._distributed.engine import Engine
+from replacements._step_aside import OwnLogits, StepAside
+
+_Choice = TypeVar("_Choice")
+
+
+def agreed(engine: Engine, choose: Callable[[], _Choice]) -> _Choice:
+    """This rank's choice. If any rank steps aside, all do.
+
+    `choose` may make collective calls only if every rank's `choose` reaches them.
+    """
+    return agreed_by_all(choose) if _in_company(engine) else choose()
+
+
+def agreed_by_all(choose: Callable[[], _Choice]) -> _Choice:
+    """As `agreed`, under any engine, at a point that every rank is known to reach."""
+    if alone():
+        return choose()
+    try:
+        choice = choose()
+    except StepAside as reason:
+        _raise_if_only_some(reason)
+        raise
+    _raise_if_only_some(None)
+    return choice
+
+
+def on_every_rank(engine: Engine, holds: bool) -> bool:
+    return not largest([not holds])[0] if _in_company(engine) else holds
+
+
+def largest(values: list[int]) -> list[int]:
+    """Each value's maximum over all ranks."""
+    if alone():
+        return values
+    tensor = torch.tensor(values, dtype=torch.long, device=_device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def alone() -> bool:
+    from accelerate import PartialState
+
+    return not dist.is_initialized() or PartialState().num_processes == 1
+
+
+def _in_company(engine: Engine) -> bool:
+    """Whether all ranks are sure to make this call. If not, one may be scoring alone, in a callback say."""
+    return engine.joint_forward or (engine.joint_backward and torch.is_grad_enabled())
+
+
+def _raise_if_only_some(reason: StepAside | None) -> None:
+    """Where the ranks differ, the gravest reason holds for all."""
+    gravity = 0 if reason is None else 1 if isinstance(reason, OwnLogits) else 2
+    gravest, mildest = largest([gravity * dist.get_world_size() + dist.get_rank(), -gravity])
+    gravest, refuser = divmod(gravest, dist.get_world_size())
+    if gravest != -mildest:
+        shared: list[Any] = [type(reason), str(reason)]
+        dist.broadcast_object_list(shared, refuser, device=_device())
+        kind, text = shared
+        raise kind(f"{text} (on rank {refuser})")
+
+
+def _device() -> torch.device:
+    """NCCL takes only tensors on this rank's own GPU."""
+    from accelerate import PartialState
+
+    device: torch.device = PartialState().device
+    return device

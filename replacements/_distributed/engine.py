@@ -1,0 +1,37 @@
+"""Which engine runs a model, and so which of its calls talk to other ranks."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from replacements._distributed import sharding
+
+
+class Engine(NamedTuple):
+    joint_backward: bool
+    """Every backward pass is a collective call, and each micro-step has exactly one."""
+    joint_forward: bool
+    """The weights are sharded, so every model call is a collective call too."""
+
+
+PLAIN = Engine(joint_backward=False, joint_forward=False)  # DDP, or one process.
+SHARDED = Engine(joint_backward=True, joint_forward=True)  # FSDP2 and ZeRO-3.
+ZERO_2 = Engine(joint_backward=True, joint_forward=False)  # And the stages below it.
+
+
+def engine_of(wrapped: nn.Module) -> Engine:
+    """Below stage 3, a model taken out of DeepSpeed's wrapper is plain. TRL scores with that without a gradient."""
+    if sharding.is_fsdp_unit(wrapped) or sharding.is_zero_shard(next(wrapped.parameters(), None)):
+        return SHARDED
+    return ZERO_2 if _is_deepspeeds(wrapped) else PLAIN
+
+
+def unwrapped(wrapped: Any) -> nn.Module:
+    is_wrapper = isinstance(wrapped, DistributedDataParallel) or _is_deepspeeds(wrapped)
+    model: nn.Module = wrapped.module if is_wrapper else wrapped
+    return model
+
+
+def _is_deepspeeds(wrapped: nn.Module) -> bool:
+    return type(wrapped).__module__ == "deepspeed.runtime.engine"

@@ -1,0 +1,130 @@
+"""The model's inputs beside tokens and mask: images and token types, and which part belongs to which row."""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from replacements._distributed.agreement import agreed, on_every_rank
+from replacements._model.inspected import Inspected, once
+from replacements._model.swap import probe_tokens, probing
+from replacements._step_aside import StepAside
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+IMAGE_TENSORS: tuple[str, ...] = ("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask")
+IMAGE_TENSORS += ("spatial_shapes", "image_position_ids", "pixel_position_ids")
+KNOWN = (*TOKEN_TYPES, *IMAGE_TENSORS, "num_images", "num_tiles")
+
+
+class _Ragged(NamedTuple):
+    values: Tensor
+    counts: list[int]
+    """How many entries of the first dimension each row has."""
+
+    def of_rows(self, numbers: list[int]) -> Tensor:
+        edges = [0, *accumulate(self.counts)]
+        if numbers == list(range(numbers[0], numbers[-1] + 1)):
+            return self.values[edges[numbers[0]] : edges[numbers[-1] + 1]]
+        return torch.cat([self.values[edges[number] : edges[number + 1]] for number in numbers])
+
+
+class Extras(NamedTuple):
+    token_types: dict[str, Tensor]
+    """Each is shaped like the token ids."""
+    images: dict[str, _Ragged]
+
+    def why_not_packed(self) -> str | None:
+        if self.images:
+            return "the batch has images"
+        return f"the model reads the batch's {' and '.join(self.token_types)}" if self.token_types else None
+
+    def images_of(self, numbers: list[int]) -> dict[str, Tensor]:
+        """Nothing for rows without images: a vision tower cannot take an empty batch."""
+        parts = {name: ragged.of_rows(numbers) for name, ragged in self.images.items()}
+        return parts if parts and len(parts["pixel_values"]) else {}
+
+
+NO_EXTRAS = Extras({}, {})
+
+
+def read_extras(inspected: Inspected, input_ids: Tensor, optional: dict[str, Any]) -> Extras:
+    """Raises StepAside for a layout that we do not know. `optional` holds the logprob method's other arguments."""
+    token_types, images = agreed(inspected.engine, lambda: _checked(input_ids, optional))
+    only_text = not images and not any(types.any() for types in token_types.values())
+    worth_a_probe = on_every_rank(inspected.engine, bool(token_types) and only_text)
+    if worth_a_probe and _ignores_zeros(inspected, tuple(token_types), input_ids.device):
+        return NO_EXTRAS
+    return Extras(token_types, images)
+
+
+def _checked(input_ids: Tensor, optional: dict[str, Any]) -> Extras:
+    token_types = {name: optional[name] for name in TOKEN_TYPES if optional.get(name) is not None}
+    for name, types in token_types.items():
+        if not isinstance(types, Tensor) or types.shape != input_ids.shape:
+            raise StepAside(f"the batch's {name} is not shaped like its token ids")
+    return Extras(token_types, _images_by_row(optional, len(input_ids)))
+
+
+def _images_by_row(optional: dict[str, Any], rows: int) -> dict[str, _Ragged]:
+    given = {name: optional[name] for name in IMAGE_TENSORS if optional.get(name) is not None}
+    if not given:
+        return {}
+    if "pixel_values" not in given or not all(isinstance(each, Tensor) and each.ndim for each in given.values()):
+        raise StepAside("the batch's images are not laid out in a way that we know")
+    one_each = [1] * rows
+    images = _counts(optional, "num_images", rows) or one_each
+    pixels = _pixel_counts(given, images, _counts(optional, "num_tiles", rows))
+    counts = {"image_grid_thw": images, "image_sizes": images, "pixel_position_ids": one_each}
+    counts["pixel_attention_mask"] = pixels if "spatial_shapes" in given else one_each
+    result = {name: _Ragged(values, counts.get(name, pixels)) for name, values in given.items()}
+    for name, ragged in result.items():
+        if len(ragged.values) != sum(ragged.counts):
+            raise StepAside(f"the batch's {name} has {len(ragged.values)} entries, which we cannot match to its rows")
+    return result if sum(pixels) else {}
+
+
+def _counts(optional: dict[str, Any], name: str, rows: int) -> list[int] | None:
+    if optional.get(name) is None:
+        return None
+    if len(optional[name]) != rows:
+        raise StepAside(f"the batch's {name} does not have one entry for each row")
+    return [int(count) for count in optional[name]]
+
+
+def _pixel_counts(given: dict[str, Tensor], images: list[int], tiles: list[int] | None) -> list[int]:
+    """Processors stack pixels by patch, by tile, by image or by row."""
+    pixels = given["pixel_values"]
+    if "image_grid_thw" in given:
+        if len(given["image_grid_thw"]) != sum(images):
+            raise StepAside("the batch's image_grid_thw does not have one entry for each image")
+        return [int(patches.sum()) for patches in given["image_grid_thw"].prod(-1).cpu().split(images)]
+    if tiles is not None and "image_position_ids" not in given:
+        return tiles
+    # Idefics pads each row's images to [rows, images, channels, height, width]. LLaVA-NeXT's come with sizes.
+    padded_rows = pixels.ndim == 5 and "image_sizes" not in given
+    return images if len(pixels) == sum(images) and not padded_rows else [1] * len(images)
+
+
+def _ignores_zeros(inspected: Inspected, names: tuple[str, ...], device: torch.device) -> bool:
+    """Whether token types of 0 are as good as none. GPT-2 embeds them, and PaliGemma lets such tokens look ahead."""
+    model = inspected.model
+
+    def logits(types: tuple[str, ...]) -> Tensor:
+        # Some models insist on token types only in training. Both calls draw the same dropout.
+        with probing(model, device, "the probe of token types", keep_mode=True):
+            tokens = torch.tensor([probe_tokens(model, 8)], device=device)
+            zeros = {name: torch.zeros_like(tokens) for name in types}
+            result: Tensor = model(
+                input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **zeros
+            ).logits
+            return result
+
+    def probe() -> bool:
+        try:
+            without = logits(())
+        except StepAside:
+            return False
+        return torch.allclose(logits(names), without, rtol=1e-5, atol=1e-5)
+
+    return once(model, ("token types", names, model.training), probe)

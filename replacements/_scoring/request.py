@@ -1,0 +1,53 @@
+"""What the scorer is asked, and what it answers."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from replacements._model.inspected import Inspected
+from replacements._scoring.extras import NO_EXTRAS, Extras
+
+
+class Batch(NamedTuple):
+    """Rows as TRL pads them: prompts on the left, and completions on the right."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    completion_width: int
+    batch_size: int
+    """The rows of one micro-batch, which is what TRL would put into one model call."""
+    extras: Extras = NO_EXTRAS
+    support: Tensor | None = None
+    """For each completion position, the tokens that the sampler could have drawn there."""
+
+
+class Request(NamedTuple):
+    inspected: Inspected
+    batch: Batch
+    temperature: float = 1.0
+    entropy_will_train: bool = False
+    with_router_loss: bool = False
+    idle: list[bool] | str = "no loss is known"
+    """The rows whose gradient will be exactly zero, or why that cannot be told."""
+    needs_backward: bool = True
+    why_padding_counts: str | None = None
+    """If set, padded positions are scored too."""
+    why_batch_stays: str | None = None
+    """If set, the caller expects the model to see the very batch that was passed."""
+    for_router: bool = False
+    """Rows run whole and unshared, as a router's loss needs them, even in a pass without that loss."""
+    ranks_entropies: bool = False
+    """The loss compares entropies with each other, so equal ones must stay equal to the last bit."""
+    group: dist.ProcessGroup | None = None
+    """The ranks that share out each call's tokens. All of them make this very request."""
+
+
+class Scored(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor
+    router_losses: Tensor | None
+    """One for each micro-batch."""
+    work: Counter[str]
+    """The `tokens` that ran, the model `calls`, and the rows that were `skipped`."""

@@ -1,0 +1,159 @@
+"""Rows and a budget in, model calls out. No model, tensor or trainer is in sight."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from replacements._packing.prefix_tree import Tokens, TreeSize
+
+# A token with a gradient costs about three without one.
+_TRAINING_COST = 3
+# With sharded weights a second call gathers them once more, which a smaller saving would not pay for.
+_LOCKSTEP_SAVING = 0.1
+# Past the point where the host's time matters, a micro-batch is merged only if it reuses this share of its tokens.
+_WORTHWHILE_REUSE = 0.25
+# A reused token does not run, but attention copies its keys and values. That takes about this share of its memory.
+_REUSED_TOKEN_MEMORY = 1 / 8
+
+
+class Row(NamedTuple):
+    number: int
+    """Its place in the padded batch."""
+    tokens: Tokens
+    """Those that have to run. A completion's last token predicts nothing, so it is usually not among them."""
+    prompt_length: int
+    targets: Tokens
+    trains: bool = True
+
+    @property
+    def prompt(self) -> Tokens:
+        return self.tokens[: self.prompt_length]
+
+
+class Budget(NamedTuple):
+    """Limits on one merged call, each in tokens."""
+
+    tokens: float = math.inf
+    memory: float = math.inf
+    enough: float = math.inf
+    """From here on, the host's time is a small share of the call's."""
+
+
+class Policy(NamedTuple):
+    layout: Literal["padded", "packed", "shared"]
+    gradient: bool
+    call_cost: float
+    """The host's time for one call, as the number of tokens whose arithmetic takes as long."""
+    needs_backward: bool = True
+    """Even rows that do not train must bring a gradient, of zero: an engine or the optimizer expects one."""
+    lockstep: bool = False
+    """Every model call is a collective one, so all ranks make the same calls, whatever their rows."""
+    batch_invariant: bool = False
+    """No row shares a call, so that every operator sees shapes that depend on the row alone."""
+    ranks_per_call: int = 1
+    """Under sequence parallelism, the ranks that share out each call's tokens."""
+
+
+class Chunk(NamedTuple):
+    """Consecutive micro-batches that are scored together, and share a backward pass."""
+
+    micro_batches: range
+    tokens: int
+
+
+class Call(NamedTuple):
+    rows: list[Row]
+    """Without rows and a prefill, the call is a stand-in: it only takes part in collectives, or brings zeros."""
+    gradient: bool
+    prefill: Tokens = ()
+    """A prompt's tokens to run into the KV cache, which the following calls read."""
+    cached: int = 0
+
+
+Largest = Callable[[list[int]], list[int]]
+"""Gives each value's maximum over the ranks that have to agree. `list` does that for a rank on its own."""
+
+
+class _Size:
+    """The tokens that some rows take in one call, and those that they would take without sharing."""
+
+    def __init__(self, policy: Policy, rows: Sequence[Row] = ()) -> None:
+        self._layout, self._tree = policy.layout, TreeSize()
+        self._rows = self._longest = self.unshared = self.tokens = 0
+        self.add(rows)
+
+    def add(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self._rows, self._longest = self._rows + 1, max(self._longest, len(row.tokens))
+            self.unshared = self._rows * self._longest if self._layout == "padded" else self.unshared + len(row.tokens)
+            if self._layout == "shared":
+                self._tree.add(row.tokens)
+        self.tokens = self._tree.tokens if self._layout == "shared" else self.unshared
+
+    def fits(self, budget: Budget) -> bool:
+        memory = self.tokens + _REUSED_TOKEN_MEMORY * (self.unshared - self.tokens)
+        return self.tokens <= budget.tokens and memory <= budget.memory
+
+
+def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budget, largest: Largest) -> list[Chunk]:
+    """Merges greedily, in order, while that fits on every rank and pays on any. A micro-batch is never cut."""
+    size = _Size(policy, micro_batches[0])
+    result = [Chunk(range(1), size.tokens)]
+    for number, rows in enumerate(micro_batches[1:], start=1):
+        alone, before = _Size(policy, rows), size.tokens
+        size.add(rows)
+        pays = size.tokens <= budget.enough or size.tokens - before <= (1 - _WORTHWHILE_REUSE) * alone.tokens
+        too_large, worthwhile = largest([budget.tokens <= 1 or not size.fits(budget), pays])
+        if worthwhile and not too_large:
+            result[-1] = Chunk(range(result[-1].micro_batches.start, number + 1), size.tokens)
+        else:
+            size = alone
+            result.append(Chunk(range(number, number + 1), size.tokens))
+    return result
+
+
+def calls(rows: Sequence[Row], policy: Policy, largest: Largest) -> list[Call]:
+    """The model calls of one chunk. Only under lockstep do they depend on the other ranks."""
+    running = [row for row in rows if row.tokens]
+    trained = [row for row in running if row.trains and policy.gradient]
+    idle = [row for row in running if not (row.trains and policy.gradient)]
+    backward = policy.gradient and (bool(trained) or policy.needs_backward)
+    if policy.batch_invariant:
+        return [*_row_by_row(running, policy), *[Call([], True)] * (backward and not trained)]
+    if backward and not _skipping_pays(trained, idle, policy, largest):
+        return [Call(running, True)]
+    # Idle rows first: ZeRO-3 frees a module's weights after its backward pass only if no call came between.
+    return [Call(idle, False)] * (bool(idle) or policy.lockstep) + [Call(trained, True)] * backward
+
+
+def _skipping_pays(trained: list[Row], idle: list[Row], policy: Policy, largest: Largest) -> bool:
+    """Whether idle rows should get a call of their own. In the call that trains, they add exactly zero."""
+    if not (idle or policy.lockstep):
+        return False
+    sizes = [_Size(policy, rows).tokens for rows in (trained, idle, trained + idle)]
+    with_gradient, without, together = largest(sizes) if policy.lockstep else sizes  # The slowest rank sets the pace.
+    apart = _TRAINING_COST * with_gradient + without + policy.call_cost * policy.ranks_per_call
+    return apart < _TRAINING_COST * together * (1 - _LOCKSTEP_SAVING * policy.lockstep)
+
+
+def _row_by_row(rows: list[Row], policy: Policy) -> list[Call]:
+    """A prompt, less its last token, is one call, whether or not other rows share it. The rest of a row is another."""
+    if policy.layout != "shared":
+        return [Call([row], row.trains and policy.gradient) for row in rows]
+    result = []
+    for prompt, group in groupby(sorted(rows, key=lambda row: row.prompt), key=lambda row: row.prompt):
+        completions = [Call([row], row.trains and policy.gradient, cached=len(prompt) - 1) for row in group]
+        prefill = Call([], any(call.gradient for call in completions), prompt[:-1])
+        result += [prefill] * (len(prompt) > 1) + completions
+    return result
+
+
+def by_prompt(rows: Sequence[Row]) -> list[Row]:
+    """An order in which a group's rows are neighbours. Groups with nothing to train go last, on every rank."""
+    trained = {row.prompt for row in rows if row.trains}
+    return sorted(rows, key=lambda row: (row.prompt not in trained, row.prompt, not row.trains))
+
+
+def split(rows: Sequence[Row], batch_size: int) -> list[Sequence[Row]]:
+    return [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]

@@ -1,0 +1,51 @@
+"""Micro-batches that share a backward pass. The first one's loss scores them all, and the others are served."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from replacements._scoring.request import Scored
+from replacements._trl.protocol import Inputs
+from replacements._trl.requests import Arguments
+
+_Run = Callable[[], Scored]
+
+
+@dataclass
+class RunningChunk:
+    merged: Inputs | None
+    """The rows of all its micro-batches, if there are several."""
+    needs_backward: bool
+    returned: list[list[tuple[Any, ...]]] = field(default_factory=list)
+    """For each micro-batch so far, what each call of the logprob method gave it."""
+    _scored: dict[int, tuple[Arguments, list[Scored]]] = field(default_factory=dict)
+    """By the call's place within a loss: TRL 0.18 scores the reference there too."""
+
+    def serve(self, asked: Arguments, prepare: Callable[[Arguments, Inputs], _Run]) -> _Run | None:
+        """A function that gives the running micro-batch's scores, or None if the call is not the one expected."""
+        if self.merged is None:
+            return None
+        running, place, size = len(self.returned) - 1, len(self.returned[-1]), len(asked.input_ids)
+        if running > 0 and place not in self._scored:
+            return None
+        whole = self._scored[place][0] if running else asked.for_rows(self.merged)
+        if not whole.holds(asked, running * size):
+            return None
+        run = None if running else prepare(whole, self.merged)
+
+        def served() -> Scored:
+            if run is not None:
+                self._scored[place] = whole, _split(run(), size)
+            own, width = self._scored[place][1][running], asked.completion_width
+            return own._replace(logprobs=own.logprobs[:, :width], entropy=own.entropy[:, :width])
+
+        return served
+
+
+def _split(whole: Scored, size: int) -> list[Scored]:
+    parts = list(zip(whole.logprobs.split(size), whole.entropy.split(size), strict=True))
+    losses = [None] * len(parts) if whole.router_losses is None else torch.split(whole.router_losses, 1)
+    return [Scored(*part, losses[at], Counter() if at else whole.work) for at, part in enumerate(parts)]

@@ -1,0 +1,104 @@
+"""Whether our scorer can take a call at all: the engine, the inputs and the model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from patcher import _flags
+from replacements._distributed import sharding
+from replacements._distributed.agreement import agreed
+from replacements._distributed.engine import engine_of
+from replacements._model import traits
+from replacements._model.inspected import Inspected, check_head, inspect_model
+from replacements._model.own_head import OwnHead
+from replacements._scoring import extras
+from replacements._scoring.features import require_enabled
+from replacements._scoring.router_loss import require_mixtrals_loss
+from replacements._scoring.sampling_masks import SAMPLING_MASK
+from replacements._step_aside import StepAside, refuse
+from replacements._trl import release
+from replacements._trl.overrides import why_not_trls_loss
+from replacements._trl.protocol import Trainer
+from replacements._trl.state import state_of
+
+ROUTER_LOSS = "compute_aux_loss"
+
+
+def inspect_for(trainer: Trainer, model: nn.Module, device: torch.device, optional: dict[str, Any]) -> Inspected:
+    """Raises StepAside if TRL's own scoring has to run. `optional` holds the logprob method's other arguments."""
+    require_enabled("head")
+    require_known_engine(trainer)
+    agreed(engine_of(model), lambda: _require_known_inputs(trainer, optional))
+    known = state_of(trainer).inspected
+    if known is None:
+        return _inspect(trainer, model, device)
+    if model not in known:
+        known[model] = _inspect(trainer, model, device)
+    return known[model]
+
+
+def _inspect(trainer: Trainer, model: nn.Module, device: torch.device) -> Inspected:
+    refuse(release.rival(trainer))
+    # All passes are ours, or none: where TRL's scores are wrong, a ratio of ours to theirs would not be 1.
+    for other in (trainer.model_wrapped, trainer.ref_model):
+        if other is not None and other is not model:
+            check_head(other, device, engine_of(model))
+    inspected = inspect_model(model, device)
+    if getattr(trainer, "aux_loss_enabled", False) and release.router_loss_is_the_models_own(trainer):
+        require_mixtrals_loss(inspected.model, device)
+    if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
+        return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
+    return inspected
+
+
+def _require_known_inputs(trainer: Trainer, optional: dict[str, Any]) -> None:
+    flags, engine = _flags.current(), trainer.accelerator.distributed_type.value
+    # Not where ranks depend on each other's scoring, nor where a row's bits must not follow the widest mask.
+    takes_masks = engine not in ("FSDP", "DEEPSPEED") and not flags.promise
+    known = (ROUTER_LOSS, *extras.KNOWN, *[SAMPLING_MASK] * takes_masks)
+    given = [name for name, value in optional.items() if name not in known and value is not None]
+    if given:
+        raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
+
+
+def read_by_its_own_loss(trainer: Trainer, inspected: Inspected) -> str | None:
+    """A subclass's loss may use what a hook saw inside the model, and expects TRL's layout there."""
+    reason = why_not_trls_loss(trainer)
+    return f"{reason}, and hooks inside the model" if reason and traits.has_user_hooks(inspected.modules) else None
+
+
+def require_known_engine(trainer: Trainer) -> None:
+    """Raises StepAside unless the ranks split only the batch, and at most shard the weights. All ranks say the same."""
+    accelerator = trainer.accelerator
+    kind = accelerator.distributed_type.value
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    if any(getattr(parallelism, f"{axis}_enabled", False) for axis in ("tp", "cp", "sp", "ep")):
+        raise StepAside("accelerate's tensor, context, sequence or expert parallelism is switched on")
+    if getattr(trainer, "is_distributed_loading_by_transformers", False):
+        raise StepAside("transformers sharded the model as it loaded it")
+    if kind.startswith(("NO", "MULTI_")):
+        if sharding.is_fsdp_unit(trainer.model):
+            raise StepAside("the model is sharded, and not by accelerate")
+        return
+    if kind == "FSDP":
+        if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
+            raise StepAside("the model is sharded by FSDP1. Use FSDP2")
+        if type(trainer.ref_model).__name__ == "FullyShardedDataParallel":
+            raise StepAside("this release of TRL shards the reference model with FSDP1")
+    elif kind == "DEEPSPEED":
+        _require_plain_zero(accelerator.state.deepspeed_plugin.deepspeed_config)
+    else:
+        raise StepAside(f"the engine is {kind}")
+    if _flags.current().batch_invariant:
+        engine = "FSDP2" if kind == "FSDP" else "DeepSpeed"
+        raise StepAside(f"under {engine} the ranks make their model calls together, so no row can run alone. Use DDP")
+
+
+def _require_plain_zero(config: dict[str, Any]) -> None:
+    if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 or config.get("sequence_parallel_size", 1) > 1:
+        raise StepAside("DeepSpeed's tensor or sequence parallelism is switched on")
+    if config.get("expert_parallel", {}).get("enabled"):
+        raise StepAside("DeepSpeed's expert parallelism is switched on")
+    if config.get("compile", {}).get("deepcompile"):
+        raise StepAside("the model is compiled with DeepCompile")

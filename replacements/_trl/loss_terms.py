@@ -1,0 +1,107 @@
+"""What we know of TRL's losses without running them: where they are flat, what they mix, and what they read."""
+
+from torch import Tensor
+
+from replacements._distributed.sharding import has_foreign_hooks
+from replacements._model.modules import Modules
+from replacements._step_aside import StepAside, why_not
+from replacements._trl.overrides import LOSS_METHODS, require_stock, why_not_trls_loss
+from replacements._trl.protocol import Inputs, Trainer
+from replacements._trl.release import loss_counts_padding, loss_type, release_of, scores_padding, uses_tool_mask
+from replacements._trl.state import state_of
+
+# In each of these, a row's policy term is a multiple of its advantage.
+_SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo", "rloo")
+_MEANS_OVER_THE_MICRO_BATCH = ("bnpo",)
+
+
+def _require_known_loss(trainer: Trainer) -> None:
+    require_stock(trainer, *LOSS_METHODS)
+    if loss_type(trainer) not in _SUMS_OVER_ROWS + _MEANS_OVER_THE_MICRO_BATCH:
+        raise StepAside(f"the loss {loss_type(trainer)} is not one that we know")
+
+
+def _term_on_every_token(trainer: Trainer) -> str | None:
+    if getattr(trainer, "_entropy_bonus_enabled", False):
+        return "the entropy bonus"
+    return "the router's loss" if getattr(trainer, "aux_loss_enabled", False) else None
+
+
+def inputs_of_trls_loss(trainer: Trainer) -> Inputs | str:
+    """The micro-batch if nothing but TRL's own loss will see the scores, and otherwise the reason."""
+    call = state_of(trainer).loss_call
+    if reason := why_not_trls_loss(trainer):
+        return reason
+    if call is None:
+        return "the scores were asked for outside compute_loss"
+    return "return_outputs hands the scores to the caller" if call.return_outputs else call.inputs
+
+
+def idle_rows(trainer: Trainer, inputs: Inputs | str) -> list[bool] | str:
+    """Which rows' gradient is exactly zero, or why that cannot be told in advance."""
+    try:
+        return inputs if isinstance(inputs, str) else rows_without_gradient(trainer, inputs)
+    except StepAside as reason:
+        return str(reason)
+
+
+def rows_without_gradient(trainer: Trainer, inputs: Inputs) -> list[bool]:
+    _require_known_loss(trainer)
+    has_kl_term = trainer.beta != 0 and loss_type(trainer) != "rloo"  # RLOO's penalty is in its rewards.
+    if term := "the KL penalty" if has_kl_term else _term_on_every_token(trainer):
+        raise StepAside(f"{term} trains every row")
+    counted: Tensor = inputs["completion_mask"] != 0
+    if uses_tool_mask(trainer, inputs):
+        counted = counted & (inputs["tool_mask"] != 0)
+    # Equal rewards are not enough: they can leave advantages of rounding noise, on which TRL trains.
+    flat = (inputs["advantages"] == 0).reshape(len(counted), -1).all(1)
+    return list((flat | ~counted.any(1)).tolist())
+
+
+def require_free_grouping(trainer: Trainer, batch_size: int) -> None:
+    """Raises StepAside if the update depends on which rows share a micro-batch."""
+    _require_known_loss(trainer)
+    if getattr(trainer, "top_entropy_quantile", 1) < 1 and batch_size * trainer.accelerator.num_processes > 1:
+        raise StepAside("the entropy quantile is taken over each micro-batch")
+    if batch_size == 1:
+        return
+    if term := _term_on_every_token(trainer):
+        raise StepAside(f"{term} is a mean over each micro-batch")
+    if loss_type(trainer) in _MEANS_OVER_THE_MICRO_BATCH:
+        raise StepAside(f"the loss {loss_type(trainer)} is a mean over each micro-batch")
+
+
+def require_no_gradient_hooks(modules: Modules) -> None:
+    parameters = modules.trained_parameters
+    hooks = (each for p in parameters for each in (p._backward_hooks, p._post_accumulate_grad_hooks) if each)
+    if any(map(has_foreign_hooks, hooks)):
+        raise StepAside("the parameters have hooks that see each backward pass")
+
+
+def require_unobserved_gradients(trainer: Trainer, modules: Modules) -> None:
+    """Raises StepAside if anything could see a gradient before the optimizer step has all of it."""
+    require_no_gradient_hooks(modules)
+    if getattr(trainer.accelerator.backward, "__qualname__", None) != "Accelerator.backward":
+        raise StepAside("the accelerator's backward was replaced")
+    for callback in trainer.callback_handler.callbacks:
+        if getattr(callback.on_substep_end, "__qualname__", None) != "TrainerCallback.on_substep_end":
+            raise StepAside(f"{type(callback).__name__} runs between micro-steps")
+
+
+def why_padding_counts(trainer: Trainer) -> str | None:
+    """If there is a reason, padded positions must get the scores that TRL gives them, and not 0."""
+    if not scores_padding(trainer):
+        return None
+    if loss_counts_padding(trainer):
+        return "this release's luspo loss counts padded positions"
+    checked = set(LOSS_METHODS) - ({"compute_loss"} if _only_trls_loss_is_reading(trainer) else set())
+    reason = why_not(lambda: require_stock(trainer, *sorted(checked)))
+    return reason and f"{reason}, which may read the scores of padded positions"
+
+
+def _only_trls_loss_is_reading(trainer: Trainer) -> bool:
+    """A subclass's `compute_loss` has called TRL's, and no earlier pass has scores that these must line up with."""
+    call = state_of(trainer).loss_call
+    if call is None or "compute_loss" in release_of(trainer).unknown:
+        return False
+    return not any(name.endswith("logps") and value is not None for name, value in call.inputs.items())

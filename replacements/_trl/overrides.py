@@ -1,0 +1,44 @@
+"""Tells TRL's own methods from a subclass's, or a monkey patch's."""
+
+from typing import Any
+
+from replacements._step_aside import StepAside, why_not
+from replacements._trl.protocol import Trainer
+from replacements._trl.release import release_of
+
+LOSS_METHODS: tuple[str, ...] = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
+LOSS_METHODS += ("_get_per_token_logps", "_full_logits_logps")
+LOSS_METHODS += ("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights", "get_sapo_token_loss")
+_INHERITED = ("training_step", "get_batch_samples", "_inner_training_loop", "_run_epoch")
+LOOP_METHODS = (*_INHERITED, "_prepare_inputs")
+
+
+def require_stock(trainer: Trainer, *names: str) -> None:
+    """Raises StepAside unless each of these methods, if this release has it, is a tested release's own."""
+    stock = trainer._patcher_stock_methods
+    for name in names:
+        if name in release_of(trainer).unknown:
+            raise StepAside(f"this TRL's {name} is not that of a tested release")
+        if name in stock and _function(getattr(trainer, name)) is not _function(stock[name]):
+            raise StepAside(f"{type(trainer).__name__} has its own {name}")
+        if name in _INHERITED:
+            _require_transformers_below(trainer, name)
+
+
+def why_not_trls_loss(trainer: Trainer) -> str | None:
+    return why_not(lambda: require_stock(trainer, *LOSS_METHODS))
+
+
+def _require_transformers_below(trainer: Trainer, name: str) -> None:
+    """TRL's method hands on to the next class's, which may be a mixin's or a monkey patch."""
+    for owner in type(trainer).__mro__:
+        function = vars(owner).get(name)
+        if function is None or function is trainer._patcher_stock_methods.get(name):
+            continue
+        # Not `__module__`, which a wrapper copies.
+        if getattr(function, "__globals__", {}).get("__name__") != "transformers.trainer":
+            raise StepAside(f"{owner.__name__} has its own {name}")
+
+
+def _function(method: Any) -> Any:
+    return getattr(method, "__func__", method)

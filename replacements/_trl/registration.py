@@ -1,0 +1,78 @@
+"""The trainer's class decorator. It wraps the methods that the trainer mostly inherits, and cannot be rewritten in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from patcher import _flags
+from patcher._startup_line import log_startup_line
+from replacements._model.swap import swapped
+from replacements._trl import generation_batch, savings, sequence_parallel, window
+from replacements._trl.protocol import Trainer
+from replacements._trl.release import Release
+from replacements._trl.state import Window, state_of
+
+
+def register(*, like: str, unknown: tuple[str, ...]) -> Callable[[type], type]:
+    """It also notes the class's release, and its methods as they now are."""
+
+    def decorate(trainer_class: Any) -> Any:
+        release = Release(trainer_class.__name__, like, unknown)
+        if "training_step" not in vars(trainer_class):  # TRL's own calls `micro_step` itself, once rewritten.
+            _wrap(trainer_class, "training_step", window.micro_step)
+        wrappers = {"train": _train, "get_batch_samples": _begin, "training_step": _step, "evaluation_loop": _evaluate}
+        if release.within("<0.17"):
+            wrappers["get_train_dataloader"] = generation_batch.train_dataloader
+        for name, around in wrappers.items():
+            _wrap(trainer_class, name, around)
+        trainer_class._patcher_release = release
+        trainer_class._patcher_stock_methods = dict(vars(trainer_class))
+        return trainer_class
+
+    return decorate
+
+
+def _wrap(trainer_class: Any, name: str, around: Callable[..., Any]) -> None:
+    """The method becomes `around(trainer, the method that it replaces, *its arguments)`."""
+    own = vars(trainer_class).get(name)
+
+    @functools.wraps(getattr(trainer_class, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(self, own.__get__(self) if own else getattr(super(trainer_class, self), name), *args, **kwargs)
+
+    setattr(trainer_class, name, method)
+
+
+def _train(trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with swapped("window", [(state_of(trainer), Window())]):
+        return train(*args, **kwargs)
+
+
+def _begin(trainer: Trainer, get_batch_samples: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The trainer fetches one window's batches at a time, so this is its true length, at an epoch's end too."""
+    result = get_batch_samples(*args, **kwargs)
+    if (state := state_of(trainer)).window is not None:
+        state.window = Window(len(result[0]))
+    return result
+
+
+def _step(trainer: Trainer, training_step: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    state = state_of(trainer)
+    sequence_parallel.require_if_asked_for(trainer, model)
+    with swapped("in_step", [(state, True)]):
+        if state.window is None:
+            return training_step(model, *args, **kwargs)
+        with savings.counted(trainer):
+            loss = training_step(model, *args, **kwargs)
+    state.window.remaining -= 1
+    # By the first backward pass, each feature has decided.
+    if not (state.window.waiting or state.announced or _flags.current().leave_trl_untouched):
+        state.announced = True
+        if trainer.accelerator.is_main_process and trainer.args.log_level not in ("warning", "error", "critical"):
+            log_startup_line()
+    return loss
+
+
+def _evaluate(trainer: Trainer, evaluation_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with swapped("in_step", [(state_of(trainer), True)]):
+        return evaluation_loop(*args, **kwargs)

@@ -1,0 +1,119 @@
+"""Moves rows between the micro-batches of one optimizer step, without moving any logged metric."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from replacements._model.swap import swapped
+from replacements._scoring.sampling_masks import SAMPLING_MASK
+from replacements._step_aside import StepAside, refuse
+from replacements._trl import savings
+from replacements._trl.protocol import Inputs, Trainer
+from replacements._trl.state import MicroBatch, state_of
+
+_FIELDS = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask"}
+
+
+def stacked(batches: list[Inputs]) -> Inputs:
+    """The micro-batches of one generation batch, as one batch. Raises StepAside for a field that has no rows."""
+    if any(inputs.keys() != batches[0].keys() or not inputs.keys() >= _FIELDS for inputs in batches):
+        raise StepAside("the micro-batches are not laid out as TRL's are")
+    refuse("the batch has images" if any(inputs.get("pixel_values") is not None for inputs in batches) else None)
+    size = len(batches[0]["prompt_ids"])
+    return {name: _joined(name, [inputs[name] for inputs in batches], size) for name in batches[0]}
+
+
+def _joined(name: str, parts: list[Any], size: int) -> Any:
+    if len(parts) == 1 or parts[0] is None or (isinstance(parts[0], Tensor) and parts[0].ndim == 0):
+        return parts[0]
+    if any(not isinstance(part, Tensor | list) or len(part) != size for part in parts):
+        raise StepAside(f"the batch's {name} does not have one entry for each row")
+    if isinstance(parts[0], list):
+        return [value for part in parts for value in part]
+    if len({part.shape[2:] for part in parts}) > 1:
+        raise StepAside(f"the batch's {name} has another shape in each micro-batch")
+    if len({part.shape for part in parts}) > 1:  # TRL trims each micro-batch to its own longest completion.
+        width, filler = max(part.size(1) for part in parts), -1 if name == SAMPLING_MASK else 0
+        parts = [pad(part, (0, 0) * (part.ndim - 2) + (0, width - part.size(1)), value=filler) for part in parts]
+    return torch.cat(parts)
+
+
+def take(batch: Inputs, rows: slice | list[int]) -> Inputs:
+    def rows_of(values: Any) -> Any:
+        if isinstance(values, list) and isinstance(rows, list):
+            return [values[row] for row in rows]
+        return values if values is None or (isinstance(values, Tensor) and values.ndim == 0) else values[rows]
+
+    return {name: rows_of(values) for name, values in batch.items()}
+
+
+def snapshot(trainer: Trainer) -> Callable[[], None]:
+    """Gives a function that undoes what TRL's loss does to the trainer from now on, and what we count of it."""
+    state = state_of(trainer)
+    attributes, tally = dict(vars(trainer)), state.tally
+    lengths = {name: len(values) for name, values in savings.train_metrics(trainer).items()}
+
+    def restore() -> None:
+        vars(trainer).update(attributes)  # Such as the adaptive entropy coefficient, and the sums behind it.
+        state.tally = tally
+        metrics = savings.train_metrics(trainer)
+        for name in list(metrics):
+            del metrics[name][lengths.get(name, 0) :]
+            if name not in lengths:
+                del metrics[name]
+
+    return restore
+
+
+@contextmanager
+def as_in_micro_step(trainer: Trainer, step: int, ends_step: bool) -> Iterator[None]:
+    accelerator = trainer.accelerator
+    before, accelerator.sync_gradients = accelerator.sync_gradients, ends_step
+    try:
+        with swapped("_step", [(trainer, step)]):
+            yield
+    finally:
+        accelerator.sync_gradients = before
+
+
+def replay_metrics(
+    trainer: Trainer,
+    model: nn.Module,
+    originals: list[MicroBatch],
+    returned: list[list[tuple[Any, ...]]],
+    order: list[int] | None,
+    restore: Callable[[], None],
+) -> None:
+    """Runs TRL's loss again, on its own micro-batches and the scores that they got. No model runs.
+
+    Most of its metrics are means of micro-batch means, so those of the regrouped micro-batches are thrown away.
+    `returned` holds what the logprob method gave each of those, and `order` their rows' numbers.
+    """
+    state, size = state_of(trainer), len(originals[0].inputs["prompt_ids"])
+    done = state.tally or Counter()
+    restore()
+    if state.tally is not None:  # The model's work stays counted. The requests are counted again, as TRL's were.
+        savings.count(trainer, **{name: done[name] - state.tally[name] for name in ("tokens", "calls", "skipped")})
+    if order is not None:
+        back = torch.tensor(order).argsort()
+
+        def in_trls_order(parts: tuple[Any, ...]) -> list[Any]:
+            if parts[0] is None:
+                return list(parts)
+            if parts[0].ndim == 0:  # A router's loss, which allows regrouping only at a batch of 1.
+                return list(torch.stack(parts)[back])
+            return list(torch.cat(parts)[back].split(size))
+
+        calls = [zip(*map(in_trls_order, zip(*call, strict=True)), strict=True) for call in zip(*returned, strict=True)]
+        returned = [list(each) for each in zip(*calls, strict=True)]
+    ends_step = trainer.accelerator.sync_gradients
+    for each, scores in zip(originals, returned, strict=True):
+        width, last = each.inputs["completion_ids"].size(1), each is originals[-1]
+        trimmed = [tuple(it if it is None or it.ndim == 0 else it[:, :width] for it in call) for call in scores]
+        with swapped("replayed", [(state, trimmed)]), as_in_micro_step(trainer, each.step, ends_step and last):
+            trainer.compute_loss(model, each.inputs)

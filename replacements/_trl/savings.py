@@ -1,0 +1,44 @@
+"""Counts the work that training did and did not do, and logs it beside TRL's metrics.
+
+Each process counts its own batches. Nothing here talks to another.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from patcher import _flags
+from replacements._model.swap import swapped
+from replacements._trl.protocol import Trainer
+from replacements._trl.state import state_of
+
+TOKENS_SAVED, BACKWARD_PASSES_SAVED = "patcher/tokens_saved", "patcher/backward_passes_saved"
+MODEL_CALLS = "patcher/model_calls"
+
+
+def train_metrics(trainer: Trainer) -> dict[str, list[float]]:
+    """A subclass that keeps its metrics in another way gets none of ours."""
+    metrics = getattr(trainer, "_metrics", {}).get("train")
+    return metrics if isinstance(metrics, dict) else {}
+
+
+@contextmanager
+def counted(trainer: Trainer) -> Iterator[None]:
+    """Counts one micro-step. Every release's `log` hands on what is in `_metrics`, and then empties it."""
+    state = state_of(trainer)
+    with swapped("tally", [(state, state.unlogged if TOKENS_SAVED in train_metrics(trainer) else Counter())]):
+        yield
+        count(trainer, steps=trainer.accelerator.sync_gradients)
+        assert state.tally is not None
+        tally = state.unlogged = state.tally
+    if not _flags.current().leave_trl_untouched:
+        metrics = train_metrics(trainer)
+        metrics[TOKENS_SAVED] = [(tally["stock_tokens"] - tally["tokens"]) / max(tally["stock_tokens"], 1)]
+        metrics[BACKWARD_PASSES_SAVED] = [tally["skipped"] / max(tally["rows"], 1)]
+        metrics[MODEL_CALLS] = [tally["calls"] / max(tally["steps"], 1)]
+
+
+def count(trainer: Trainer, **amounts: int) -> None:
+    """Makes a new tally, so that a step which is redone can go back to the old one."""
+    if (state := state_of(trainer)).tally is not None:
+        state.tally = state.tally + Counter(amounts)

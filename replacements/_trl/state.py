@@ -1,0 +1,63 @@
+"""All that we remember about one trainer. It is kept on the trainer, and reaches no checkpoint."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from replacements._model.inspected import Inspected
+from replacements._model.modules import Modules
+from replacements._scoring.budget import Ceiling
+from replacements._trl.protocol import Inputs, Trainer
+
+if TYPE_CHECKING:
+    from replacements._trl.chunk import RunningChunk
+    from replacements._trl.scores import LossCall
+
+
+class MicroBatch(NamedTuple):
+    inputs: Inputs
+    step: int
+    """The trainer's `_step` in its own micro-step."""
+
+
+@dataclass
+class Window:
+    """The micro-steps of one optimizer step."""
+
+    remaining: int = 0
+    """Those that are left, the running one included."""
+    may_wait: bool | None = None
+    """Whether a micro-batch may wait for later ones. The first micro-step decides."""
+    modules: Modules | None = None
+    waiting: list[MicroBatch] = field(default_factory=list)
+
+
+@dataclass
+class State:
+    window: Window | None = None
+    """Set while `train` runs."""
+    in_step: bool = False
+    """In a training step or an evaluation, all ranks make the same scoring calls."""
+    inspected: dict[nn.Module, Inspected] | None = None
+    """Set while no code of the user's can change a model, so that each is inspected once."""
+    chunk: "RunningChunk | None" = None
+    loss_call: "LossCall | None" = None
+    replayed: list[tuple[Any, ...]] | None = None
+    """What the logprob method is to return, call by call, in place of running the model."""
+    tally: Counter[str] | None = None
+    """The work since the last log. Set in a micro-step: between them it rests in `unlogged`."""
+    unlogged: Counter[str] = field(default_factory=Counter)
+    ceiling: Ceiling = field(default_factory=Ceiling)
+    announced: bool = False
+    generated_rows: list[int] | None = None
+    rows_in_a_part: int | None = None
+    """These two are for `PATCHER_GENERATION_STEPS`."""
+
+
+def state_of(trainer: Trainer) -> State:
+    if "_patcher_state" not in vars(trainer):
+        vars(trainer)["_patcher_state"] = State()
+    state: State = vars(trainer)["_patcher_state"]
+    return state
