@@ -38,6 +38,13 @@ def switched_off(modules: Modules) -> AbstractContextManager[None]:
     return _changed(modules, lambda checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
 
 
+def switched_on(modules: Modules) -> AbstractContextManager[None]:
+    """Checkpoints every layer, whatever the model's mode and settings."""
+    layers = [layer for stack in modules.of_class(lambda kind: kind is torch.nn.ModuleList) for layer in stack]
+    checkpoint = functools.partial(functools.partial, torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    return swapped("forward", [(layer, checkpoint(layer.forward)) for layer in layers if layer is not None])
+
+
 def non_reentrant(modules: Modules) -> AbstractContextManager[None]:
     """A reentrant checkpoint builds no graph inside a layer, and runs a backward pass of its own for each call."""
     return _changed(modules, lambda checkpoint: functools.partial(checkpoint, use_reentrant=False))

@@ -51,10 +51,11 @@ def bytes_per_token(inspected: Inspected, device: torch.device, longest_row: int
 def _measure(inspected: Inspected, device: torch.device) -> tuple[float, int]:
     """For one token: the bytes that autograd saves without checkpointing, and those of a float32 hidden state."""
     sizes: list[int] = []
+    sharded = inspected.engine.joint_forward  # The engine then frees the gathered weights only in a backward pass.
 
-    def count(tensor: Tensor) -> Tensor:
+    def count(tensor: Tensor) -> Any:
         sizes[-1] += tensor.numel() * tensor.element_size()
-        return tensor.detach()
+        return tensor.detach() if sharded else None  # Autocast's copies of the weights would add up.
 
     # Two equal rows against one: the weights cancel, and both reach the same experts.
     with probing(inspected.model, device, "the probe of its memory"), checkpoints.switched_off(inspected.modules):
@@ -68,6 +69,6 @@ def _measure(inspected: Inspected, device: torch.device) -> tuple[float, int]:
             ):
                 with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
                     (states,), _ = inspected.model(input_ids=tokens, attention_mask=mask, use_cache=False)
-                if inspected.engine.joint_forward:  # The engine frees the gathered weights in the backward pass.
+                if sharded:
                     torch.autograd.grad(states.sum(), embeddings)
     return max(sizes[1] - sizes[0], 0) / _PROBE_TOKENS, 4 * states.size(-1)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patcher import _status
 from replacements._packing.batched import BatchedAttention, fused_attention
 from replacements._packing.gather import Gather
 from replacements._packing.prefix_tree import PrefixTree
@@ -45,7 +46,11 @@ def serves(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
     size = query.size(2)
     if size % 8 or size > (_LARGEST_HEAD_WITH_DROPOUT if dropout else _LARGEST_HEAD) or size != value.size(2):
         return False
-    return _has_kernel(query) and _agrees(query.device, query.dtype, query.size(1), key.size(1), size)
+    if not _has_kernel(query):
+        return False
+    if not (agrees := _agrees(query.device, query.dtype, query.size(1), key.size(1), size)):
+        _status.fall_back("attention takes several launches a layer, since torch's flash kernel failed our self-check")
+    return agrees
 
 
 def _has_kernel(query: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Proves, on a few tokens, that a model gives padded, packed and shared rows what it gives each row alone."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -134,8 +135,11 @@ class _Probe:
     def check_isolation(self) -> None:
         """No gradient may flow from one row to another. Unlike values, that is exact in any precision."""
         tree = PrefixTree([row[-2:] for row in self.rows], share=False)
-        with embedding_gradients(self._inspected.model) as embeddings:
-            later = self.states(tree)[2:]
+        inspected = self._inspected
+        # Autograd would keep autocast's copy of every weight. ZeRO-3 cannot take this kind of checkpoint.
+        lean = nullcontext() if inspected.engine.joint_forward else checkpoints.switched_on(inspected.modules)
+        with embedding_gradients(inspected.model) as embeddings, lean, packed_attention(inspected, tree):
+            later = self._run(tree.model_inputs(self._device))[2:]
             uneven = torch.arange(later.numel(), device=later.device).view_as(later).sin()
             gradients = torch.autograd.grad(later, embeddings, uneven.to(later.dtype))
         if any(gradient[0, :2].any() for gradient in gradients):

@@ -23,10 +23,11 @@ _WORK_PER_MULTIPROCESSOR = {9: 2.3e9, 10: 2.3e9}
 _WORK_PER_OTHER_MULTIPROCESSOR = 1e9
 # A layer's elementwise operators cost a token about as much as this many parameters.
 _ELEMENTWISE_WORK = 50_000
-# On a CPU the host's time adds to the arithmetic. On an accelerator the two overlap.
-_ENOUGH_ON_A_CPU, _ENOUGH_ON_AN_ACCELERATOR = 16, 4
-# Several ranks cannot redo a step, so they stay further from the limit.
-_SHARE_OF_MEMORY_ALONE, _SHARE_OF_MEMORY_IN_COMPANY = 1 / 2, 1 / 4
+# A call is large enough at this many times its host's cost. On a CPU that cost adds to the arithmetic, and on an
+# accelerator the two overlap.
+_CPU_SATURATION, _ACCELERATOR_SATURATION = 16, 4
+# A run that cannot redo a step stays further from the limit.
+_MEMORY_SHARE, _MEMORY_SHARE_WITHOUT_REDO = 1 / 2, 1 / 4
 
 
 class Reserve(NamedTuple):
@@ -35,6 +36,7 @@ class Reserve(NamedTuple):
     size: float
     share_of_device: float
     processes: int
+    can_redo: bool
 
 
 def call_cost(inspected: Inspected, device: torch.device) -> float:
@@ -51,18 +53,18 @@ def choose(inspected: Inspected, device: torch.device, longest_row: int, reserve
     if (tokens := _flags.current().max_tokens) is not None:
         return Budget(tokens)
     per_token = costs.bytes_per_token(inspected, device, longest_row)
-    size, share_of_device, processes = reserve()
+    size, share_of_device, processes, can_redo = reserve()
     free, total = free_and_total(device, processes)
-    share = _SHARE_OF_MEMORY_ALONE if processes == 1 else _SHARE_OF_MEMORY_IN_COMPANY
+    share = _MEMORY_SHARE if can_redo else _MEMORY_SHARE_WITHOUT_REDO
     fitting = share * (free - size - share_of_device * total) / per_token
-    enough = call_cost(inspected, device) * (_ENOUGH_ON_A_CPU if device.type == "cpu" else _ENOUGH_ON_AN_ACCELERATOR)
+    saturation = call_cost(inspected, device) * (_CPU_SATURATION if device.type == "cpu" else _ACCELERATOR_SATURATION)
     # Powers of two, so that a little more or less free memory changes nothing.
     memory = 2 ** math.floor(math.log2(max(fitting, 1)))
-    return Budget(memory, memory, 2 ** round(math.log2(enough)))
+    return Budget(memory, memory, 2 ** round(math.log2(saturation)))
 
 
 class Ceiling:
-    """A limit on one trainer's merged calls, which falls whenever one of them runs out of memory."""
+    """Caps one trainer's budget, and halves the cap whenever a merged call runs out of memory."""
 
     def __init__(self) -> None:
         self.tokens = math.inf

@@ -73,7 +73,7 @@ def _fused(request: Request, inputs: ModelInputs, forward: _Forward, head: Fused
             whole = partial(score_tokens, states, linear.weight, linear.bias, targets, activation)
             if support is None or len(targets) == 0:
                 return whole(entropy_will_train=request.entropy_will_train)
-            # The entropy is still over the whole vocabulary. The hint spares a product that only it could need.
+            # The entropy is still over the whole vocabulary. With the hint, no gradient is prepared for the logprobs.
             _, entropy = whole(entropy_will_train=True)
             candidates = support[inputs.destinations].to(device)
             return logprobs_within(candidates, states, linear, targets, activation), entropy

@@ -36,7 +36,7 @@ class Budget(NamedTuple):
 
     tokens: float = math.inf
     memory: float = math.inf
-    enough: float = math.inf
+    saturation: float = math.inf
     """From here on, the host's time is a small share of the call's."""
 
 
@@ -103,9 +103,11 @@ def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budge
     for number, rows in enumerate(micro_batches[1:], start=1):
         alone, before = _Size(policy, rows), size.tokens
         size.add(rows)
-        pays = size.tokens <= budget.enough or size.tokens - before <= (1 - _WORTHWHILE_REUSE) * alone.tokens
-        too_large, worthwhile = largest([budget.tokens <= 1 or not size.fits(budget), pays])
-        if worthwhile and not too_large:
+        pays = size.tokens <= budget.saturation or size.tokens - before <= (1 - _WORTHWHILE_REUSE) * alone.tokens
+        added_padding = size.tokens - before - alone.tokens
+        allowed = budget.tokens > 1 and size.fits(budget) and added_padding <= policy.call_cost
+        refused, worthwhile = largest([not allowed, pays])
+        if worthwhile and not refused:
             result[-1] = Chunk(range(result[-1].micro_batches.start, number + 1), size.tokens)
         else:
             size = alone

@@ -1,4 +1,4 @@
-"""Micro-batches that share a backward pass. The first one's loss scores them all, and the others are served."""
+"""Micro-batches that share a backward pass. The first scoring call runs all their rows; later calls get their part."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -5,7 +5,7 @@ from torch import Tensor
 from replacements._distributed.sharding import has_foreign_hooks
 from replacements._model.modules import Modules
 from replacements._step_aside import StepAside, why_not
-from replacements._trl.overrides import LOSS_METHODS, require_stock, why_not_trls_loss
+from replacements._trl.overrides import LOSS_METHODS, is_defined_in, require_stock, why_not_trls_loss
 from replacements._trl.protocol import Inputs, Trainer
 from replacements._trl.release import loss_counts_padding, loss_type, release_of, scores_padding, uses_tool_mask
 from replacements._trl.state import state_of
@@ -81,10 +81,10 @@ def require_no_gradient_hooks(modules: Modules) -> None:
 def require_unobserved_gradients(trainer: Trainer, modules: Modules) -> None:
     """Raises StepAside if anything could see a gradient before the optimizer step has all of it."""
     require_no_gradient_hooks(modules)
-    if getattr(trainer.accelerator.backward, "__qualname__", None) != "Accelerator.backward":
+    if not is_defined_in(trainer.accelerator.backward, "accelerate.accelerator"):
         raise StepAside("the accelerator's backward was replaced")
     for callback in trainer.callback_handler.callbacks:
-        if getattr(callback.on_substep_end, "__qualname__", None) != "TrainerCallback.on_substep_end":
+        if not is_defined_in(callback.on_substep_end, "transformers.trainer_callback"):
             raise StepAside(f"{type(callback).__name__} runs between micro-steps")
 
 

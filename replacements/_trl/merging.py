@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from patcher import _flags
-from replacements._distributed.agreement import agreed_by_all, alone, largest
+from replacements._distributed.agreement import agreed_by_all, largest
 from replacements._distributed.engine import engine_of
 from replacements._distributed.ulysses import gathered
 from replacements._model.modules import Modules
@@ -28,7 +28,7 @@ from replacements._trl import loss_terms, regrouping, sequence_parallel
 from replacements._trl.chunk import RunningChunk
 from replacements._trl.eligibility import ROUTER_LOSS
 from replacements._trl.protocol import Inputs, Trainer
-from replacements._trl.requests import Arguments, make_request, reserve
+from replacements._trl.requests import Arguments, can_redo, make_request, reserve
 from replacements._trl.state import MicroBatch, state_of
 
 
@@ -51,12 +51,15 @@ def train_on(
 ) -> Tensor:
     """The sum of the losses. `step` is transformers' `training_step`."""
     with swapped("inspected", [(state_of(trainer), {} if may_rearrange else None)]):
-        return _Step(trainer, model, waiting, step, may_rearrange).run()
+        work = _Step(trainer, model, waiting, step)
+        if may_rearrange:
+            work.decide()
+        return work.run()
 
 
 class _Step:
     def __init__(
-        self, trainer: Trainer, model: nn.Module, waiting: list[MicroBatch], step: Callable[[], Tensor], free: bool
+        self, trainer: Trainer, model: nn.Module, waiting: list[MicroBatch], step: Callable[[], Tensor]
     ) -> None:
         self._trainer, self._model, self._waiting, self._step = trainer, model, waiting, step
         self._state = state_of(trainer)
@@ -64,10 +67,8 @@ class _Step:
         self._budget: Budget | None = None
         self._may_regroup = False
         self._modules: Modules | None = None
-        if free:
-            self._decide()
 
-    def _decide(self) -> None:
+    def decide(self) -> None:
         """Once for all the micro-batches, and alike on all ranks: TRL's loss gathers its metrics."""
         trainer, self._size = self._trainer, len(self._waiting[0].inputs["prompt_ids"])
         try:
@@ -96,17 +97,17 @@ class _Step:
         try:
             request = make_request(self._trainer, arguments, self._stacked)._replace(group=self._group)
             return request, features.make_plan(request)
-        except StepAside:  # Scoring will give the reason.
+        except StepAside:  # The scoring call will meet this reason again, and report it under `head`.
             raise StepAside(_flags.needs("merging")) from None
 
     def run(self) -> Tensor:
-        can_redo = alone() and self._model is self._trainer.model and not engine_of(self._model).joint_backward
+        redo = can_redo(self._trainer)
         while True:
             order, chunks = self._arrange()
             restore = regrouping.snapshot(self._trainer)
-            with self._own_gradients(can_redo and len(chunks) < len(self._waiting)) as drop_gradients:
+            with self._own_gradients(redo and len(chunks) < len(self._waiting)) as drop_gradients:
                 attempt = functools.partial(self._run_chunks, order, chunks, restore)
-                if (loss := self._state.ceiling.attempt(attempt, chunks, can_redo=can_redo)) is not None:
+                if (loss := self._state.ceiling.attempt(attempt, chunks, can_redo=redo)) is not None:
                     return loss
                 drop_gradients()
             restore()
@@ -130,7 +131,7 @@ class _Step:
         losses, returned = [], []
         for job in jobs:
             last = job is jobs[-1]
-            uncounted = swapped("tally", [] if job.own else [(self._state, None)])  # Its own rank counts it.
+            uncounted = swapped("tally", [] if job.own else [(self._state, None)])  # Its owner counts that work.
             with uncounted, nullcontext() if last else self._accumulating():
                 loss, scores = self._backward_pass(job, ends_step and last)
             losses += [loss] * job.own
@@ -162,7 +163,7 @@ class _Step:
         chunk = RunningChunk(job.merged, needs_backward)
 
         def summed_loss(model: nn.Module, _: object, **options: Any) -> Tensor:
-            detour.close()
+            stand_ins.close()
             losses = []
             for each in job.micro_batches:
                 chunk.returned.append([])
@@ -170,11 +171,11 @@ class _Step:
                     losses.append(trainer.compute_loss(model, each.inputs, **options))
             return sum(losses[1:], losses[0])
 
-        with ExitStack() as detour, swapped("chunk", [(self._state, chunk)]):
+        with ExitStack() as stand_ins, swapped("chunk", [(self._state, chunk)]):
             # The micro-steps have prepared the inputs, and put the model into training mode.
-            detour.enter_context(swapped("train", [(self._model, lambda: None)]))
-            detour.enter_context(swapped("_prepare_inputs", [(trainer, lambda inputs: inputs)]))
-            detour.enter_context(swapped("compute_loss", [(trainer, summed_loss)]))
+            stand_ins.enter_context(swapped("train", [(self._model, lambda: None)]))
+            stand_ins.enter_context(swapped("_prepare_inputs", [(trainer, lambda inputs: inputs)]))
+            stand_ins.enter_context(swapped("compute_loss", [(trainer, summed_loss)]))
             with regrouping.as_in_micro_step(trainer, trainer._step, ends_step):
                 return self._step(), chunk.returned
 
@@ -182,6 +183,7 @@ class _Step:
         """Holds back the reduction of gradients, where the trainer's loop would for an earlier micro-step."""
         accelerator = self._trainer.accelerator
         every_pass = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or len(self._waiting) == 1
+        # Under DDP we hold back regardless: reducing early saves no memory there, and changes no gradient.
         hold = not (every_pass or self._trainer.is_deepspeed_enabled) or isinstance(
             self._model, DistributedDataParallel
         )

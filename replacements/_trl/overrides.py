@@ -9,7 +9,8 @@ from replacements._trl.release import release_of
 LOSS_METHODS: tuple[str, ...] = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 LOSS_METHODS += ("_get_per_token_logps", "_full_logits_logps")
 LOSS_METHODS += ("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights", "get_sapo_token_loss")
-_INHERITED = ("training_step", "get_batch_samples", "_inner_training_loop", "_run_epoch")
+_INHERITED: tuple[str, ...] = ("training_step", "get_batch_samples", "_inner_training_loop", "_run_epoch")
+_INHERITED += ("compute_loss_context_manager", "autocast_smart_context_manager")
 LOOP_METHODS = (*_INHERITED, "_prepare_inputs")
 
 
@@ -35,9 +36,13 @@ def _require_transformers_below(trainer: Trainer, name: str) -> None:
         function = vars(owner).get(name)
         if function is None or function is trainer._patcher_stock_methods.get(name):
             continue
-        # Not `__module__`, which a wrapper copies.
-        if getattr(function, "__globals__", {}).get("__name__") != "transformers.trainer":
+        if not is_defined_in(function, "transformers.trainer"):
             raise StepAside(f"{owner.__name__} has its own {name}")
+
+
+def is_defined_in(method: Any, module: str) -> bool:
+    """`__module__` would not tell: a wrapper copies it."""
+    return bool(getattr(_function(method), "__globals__", {}).get("__name__") == module)
 
 
 def _function(method: Any) -> Any:

@@ -95,8 +95,10 @@ def replay_metrics(
     `returned` holds what the logprob method gave each of those, and `order` their rows' numbers.
     """
     state, size = state_of(trainer), len(originals[0].inputs["prompt_ids"])
-    done = state.tally or Counter()
+    done, metrics = state.tally or Counter(), savings.train_metrics(trainer)
+    logged = {name: list(values) for name, values in metrics.items()}
     restore()
+    restored = {name: len(values) for name, values in metrics.items()}
     if state.tally is not None:  # The model's work stays counted. The requests are counted again, as TRL's were.
         savings.count(trainer, **{name: done[name] - state.tally[name] for name in ("tokens", "calls", "skipped")})
     if order is not None:
@@ -117,3 +119,5 @@ def replay_metrics(
         trimmed = [tuple(it if it is None or it.ndim == 0 else it[:, :width] for it in call) for call in scores]
         with swapped("replayed", [(state, trimmed)]), as_in_micro_step(trainer, each.step, ends_step and last):
             trainer.compute_loss(model, each.inputs)
+    # What the loss has not logged again came from elsewhere, such as a hook in the model.
+    metrics.update({name: kept for name, kept in logged.items() if len(metrics.get(name, ())) == restored.get(name, 0)})

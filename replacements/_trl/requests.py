@@ -108,4 +108,11 @@ def reserve(trainer: Trainer) -> Reserve:
     state = 0 if getattr(trainer.optimizer, "state", None) else _ADAM_BYTES * elements
     asleep = getattr(trainer, "vllm_mode", "") == "colocate" and getattr(arguments, "vllm_enable_sleep_mode", False)
     share = arguments.vllm_gpu_memory_utilization if asleep and arguments.use_vllm else 0.0
-    return Reserve(gradients + state / (ranks if engine in ("FSDP", "DEEPSPEED") else 1), share, ranks)
+    return Reserve(
+        gradients + state / (ranks if engine in ("FSDP", "DEEPSPEED") else 1), share, ranks, can_redo(trainer)
+    )
+
+
+def can_redo(trainer: Trainer) -> bool:
+    """Other ranks would be waiting in a collective call, and an engine keeps gradients where we cannot drop them."""
+    return bool(trainer.accelerator.distributed_type.value == "NO")

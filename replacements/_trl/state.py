@@ -41,13 +41,13 @@ class State:
     in_step: bool = False
     """In a training step or an evaluation, all ranks make the same scoring calls."""
     inspected: dict[nn.Module, Inspected] | None = None
-    """Set while no code of the user's can change a model, so that each is inspected once."""
+    """Set while waiting micro-batches train, so that each model is inspected once for all of them."""
     chunk: "RunningChunk | None" = None
     loss_call: "LossCall | None" = None
     replayed: list[tuple[Any, ...]] | None = None
     """What the logprob method is to return, call by call, in place of running the model."""
     tally: Counter[str] | None = None
-    """The work since the last log. Set in a micro-step: between them it rests in `unlogged`."""
+    """The work since the last log. None outside a micro-step, where nothing is counted and `unlogged` keeps it."""
     unlogged: Counter[str] = field(default_factory=Counter)
     ceiling: Ceiling = field(default_factory=Ceiling)
     announced: bool = False

@@ -1,6 +1,6 @@
 """Lets micro-batches wait until the last micro-step that their generation batch serves in this optimizer step.
 
-The weights do not move in between, nothing is generated, and no code of the user's runs. So it makes no difference
+The weights do not move in between, nothing is generated, and nobody looks at the gradients. So it makes no difference
 when a micro-batch trains, and the scheduler gets to see them all at once.
 """
 

@@ -1,6 +1,7 @@
 """Several micro-batches in one model call, against stock TRL."""
 
 import dataclasses
+import functools
 import math
 from unittest import mock
 
@@ -232,10 +233,7 @@ def estimated_and_true_bytes(scenario):
     batch = padded([([5 + row] * 50, [7] * 150) for row in range(8)])
     estimate = costs.bytes_per_token(inspect_model(model, model.device), model.device, 200) * batch[0].numel()
     trainer._get_per_token_logps_and_entropies(model, *batch)  # The probes.
-    with torch.profiler.profile(profile_memory=True) as profile:
-        trainer._get_per_token_logps_and_entropies(model, *batch)[0].sum().backward()
-    events = sorted((it.start_ns(), it.nbytes()) for it in profile.profiler.kineto_results.events() if it.nbytes())
-    return estimate, torch.tensor([size for _, size in events]).cumsum(0).max().item()
+    return estimate, peak_bytes(lambda: trainer._get_per_token_logps_and_entropies(model, *batch)[0].sum().backward())
 
 
 @pytest.mark.parametrize("checkpoints", [{}, NON_REENTRANT], ids=["plain", "checkpoints"])
@@ -274,6 +272,62 @@ def test_no_micro_batch_waits_past_a_stop_or_a_generation(train_both, release, c
     config = ONE_AT_A_TIME | {"max_steps": 3, "steps_per_generation": 4, "beta": 0.5}
     patched, stock = train_both(release, Scenario(config, customise=customise))
     assert_parity(patched, stock, on=FEATURES - {"skipping"})
+
+
+def clip_after_each_backward(trainer):
+    backward = trainer.accelerator.backward
+
+    @functools.wraps(backward)
+    def clipping(*args, **kwargs):
+        backward(*args, **kwargs)
+        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.1)
+
+    trainer.accelerator.backward = clipping
+
+
+def with_its_own_context(base):
+    class Watching(base):
+        def compute_loss_context_manager(self):
+            self._metrics["train"]["micro_step"].append(self._step)
+            return super().compute_loss_context_manager()
+
+    return Watching
+
+
+@pytest.mark.parametrize(
+    "own", [{"customise": clip_after_each_backward}, {"subclass": with_its_own_context}], ids=["backward", "context"]
+)
+def test_code_that_runs_for_each_micro_step_still_does(train_both, release, own):
+    assert_parity(*train_both(release, Scenario(ONE_AT_A_TIME, **own)), on=FEATURES - {"batching", "merging"})
+
+
+def log_from_a_hook(trainer):
+    trainer.model.model.norm.register_forward_hook(lambda *ignored: trainer._metrics["train"]["hooked"].append(1.0))
+
+
+def test_a_metric_from_a_hook_outlives_regrouping(train_both):
+    patched, stock = train_both(NEW, Scenario(ONE_AT_A_TIME, customise=log_from_a_hook), PATCHER_MAX_TOKENS="30")
+    assert stock.logs[1]["hooked"] == 1
+    assert_parity(patched, stock)
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = sorted((it.start_ns(), it.nbytes()) for it in profile.profiler.kineto_results.events() if it.nbytes())
+    return torch.tensor([size for _, size in events]).cumsum(0).max().item()
+
+
+def peak_over_weights(scenario):
+    trainer = training.build_trainer(scenario)
+    return peak_bytes(trainer.train) / sum(each.nbytes for each in trainer.model.parameters())
+
+
+def test_no_probe_keeps_autocasts_copy_of_every_weight(workers):
+    config = ONE_AT_A_TIME | NON_REENTRANT | {"bf16": True, "use_cpu": True, "max_steps": 1}
+    sizes = {"num_hidden_layers": 16, "hidden_size": 512, "intermediate_size": 1024}
+    scenario = Scenario(config, model=sizes, lora={}, prompt_lengths=(2, 2), completion_lengths=(2, 3))
+    assert workers(NEW, True)(peak_over_weights, scenario) < 0.25
 
 
 def inspections_and_module_walks(scenario):

@@ -125,7 +125,8 @@ def test_the_flash_kernel_serves_only_if_it_passes_its_self_check(fault):
     kernel = contextlib.nullcontext() if fault == "missing" else flash_on_a_cpu(fault)
     flash._agrees.cache_clear()
     with mock.patch.object(flash, "_has_kernel", return_value=True), kernel, torch.no_grad():
-        assert flash.serves(*tensors, 0.0) == (fault is None)
+        with mock.patch.object(flash._status, "fall_back") as warn:
+            assert flash.serves(*tensors, 0.0) == (fault is None) != warn.called
         assert not flash.serves(*(each[..., :12] for each in tensors), 0.0)
 
 

@@ -49,7 +49,7 @@ def test_every_row_runs_once_and_no_merged_call_is_over_budget(rows, size, limit
         own = rows[span.start * size : span.stop * size]
         assert tokens == tokens_in(own, policy.layout)
         assert len(span) == 1 or (tokens <= limit and limit > 1)
-        if span.stop < len(micro_batches) and limit > 1:
+        if span.stop < len(micro_batches) and limit > 1 and policy.layout != "padded":
             assert tokens_in([*own, *micro_batches[span.stop]], policy.layout) > limit
         calls = schedule.calls(own, policy, list)
         assert sorted(row for call in calls for row in call.rows) == own
@@ -63,8 +63,14 @@ def lengths(rows, budget, largest=list):
 
 
 def test_past_the_hosts_share_only_rows_that_reuse_a_prompt_are_merged():
-    assert lengths(group(5, 100), Budget(enough=250)) == [2, 2]
-    assert lengths(group(500, 100) + group(500, 100, name=1), Budget(enough=250)) == [4, 4]
+    assert lengths(group(5, 100), Budget(saturation=250)) == [2, 2]
+    assert lengths(group(500, 100) + group(500, 100, name=1), Budget(saturation=250)) == [4, 4]
+
+
+def test_a_padded_call_takes_on_no_more_padding_than_a_call_costs():
+    rows = rows_of(*group(5, 10, size=3), *group(5, 900, size=1), *group(5, 12, size=3))
+    chunks = schedule.chunks(schedule.split(rows, 1), Policy("padded", True, call_cost=500), Budget(), list)
+    assert [len(span) for span, _ in chunks] == [3, 1, 3]
 
 
 def test_reused_tokens_count_towards_memory():
@@ -74,7 +80,7 @@ def test_reused_tokens_count_towards_memory():
 
 def test_a_chunk_ends_where_any_rank_is_full_and_goes_on_while_any_gains():
     assert lengths(group(5, 10), Budget(), lambda own: [True, own[1]]) == [1, 1, 1, 1]
-    assert lengths(group(5, 100), Budget(enough=1), lambda own: [own[0], True]) == [4]
+    assert lengths(group(5, 100), Budget(saturation=1), lambda own: [own[0], True]) == [4]
 
 
 def test_planning_is_linear_in_the_rows():

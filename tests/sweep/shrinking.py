@@ -68,6 +68,8 @@ _FAMILIES = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
     },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    # Its scales are stored in units of this. The default would make sharp weights magnify rounding a hundredfold.
+    "dory": {"initializer_range": 0.2},
     "dots1": {"n_shared_experts": 1},
     "dots3_note": {"text_config": _DOTS3, "vision_config": {"per_layer_config": {}}},
     "dots3_note_text": _DOTS3,
