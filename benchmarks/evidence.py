@@ -23,8 +23,11 @@ def _megabytes(who, setting):
 def speed(options):
     setting = training.setting_for("rollouts", options)
     training.print_header()
-    contestants, results = (FAIR, OURS, OLD, *FEATURE_BY_FEATURE), {}
-    for who, timed in zip(contestants, training.timed_runs(contestants, setting), strict=True):
+    compared, results = (FAIR, OURS, OLD), {}
+    # All of them at once would take over 20 GB.
+    groups = [compared, *([who] for who in FEATURE_BY_FEATURE)]
+    runs = (each for group in groups for each in zip(group, training.timed_runs(group, setting), strict=True))
+    for who, timed in runs:
         results[who] = training.metered(who, setting, timed, time_only=True)
         if who in _COMPARED:
             results[who].megabytes = _megabytes(who, setting)

@@ -27,7 +27,7 @@ from patcher._replay.rollouts import RolloutsError, read_rollouts
 
 
 def timed_runs(contestants, setting):
-    """On a CPU they take turns, step by step. A GPU may not hold them all at once."""
+    """On a CPU the contestants take turns, step by step. A GPU may not hold them all at once."""
     if setting.device != "cpu":
         return [measure.in_new_process(train, who, setting, False) for who in contestants]
     # One thread launches the operators, as for a GPU.
@@ -40,8 +40,10 @@ def metered(who, setting, timed, *, time_only):
     if time_only:
         megabytes = None if setting.device == "cpu" else timed.megabytes
         return dataclasses.replace(timed, megabytes=megabytes, flops=None, operators=None)
+    # The probes are part of the peak memory. Only a launch-bound run, which is about operators, leaves them out.
+    setting = dataclasses.replace(setting, warm_up=workload_of(setting).launch_bound)
     counted = measure.in_new_process(train, who, setting, True, environment=measure.FOR_MEMORY)
-    return dataclasses.replace(counted, seconds=timed.seconds)
+    return dataclasses.replace(timed, megabytes=counted.megabytes, operators=counted.operators, flops=counted.flops)
 
 
 def print_result(workload, who, result, baseline):
@@ -50,7 +52,7 @@ def print_result(workload, who, result, baseline):
         return (
             ""
             if value is None
-            else f"{value / scale:,.{int(scale > 1)}f}{unit} ({value / max(getattr(baseline, name), 1):.2f}×)"
+            else f"{value / scale:,.{int(scale > 1)}f}{unit} ({value / (getattr(baseline, name) or 1):.2f}×)"
         )
 
     error = np.linalg.norm(result.update - baseline.update) / np.linalg.norm(baseline.update)
@@ -75,7 +77,8 @@ def print_header():
 
 def report(setting, *, time_only, peers, stock=FAIR, ours=OURS):
     contestants, results = [stock, ours, *peers], {}
-    for who, timed in zip(contestants, timed_runs(contestants, setting), strict=True):
+    runs = timed_runs(contestants, dataclasses.replace(setting, warm_up=True))
+    for who, timed in zip(contestants, runs, strict=True):
         results[who] = metered(who, setting, timed, time_only=time_only or who in peers)
         print_result(setting.workload, who, results[who], results[stock])
 

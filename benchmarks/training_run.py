@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,7 +36,6 @@ _FLAGS = {
     INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
     **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},
 }
-_WARM_UP_STEPS = 2
 OLD_STACK = Path(__file__).parents[1] / ".stacks" / "trl-0.24"
 
 
@@ -48,6 +48,8 @@ class Setting:
     device: str
     dtype: str
     steps: int | None
+    warm_up: bool = False
+    """The first step runs once before the measured run, so that probes, libraries and kernels have loaded."""
 
 
 @dataclass
@@ -115,7 +117,7 @@ def build_trainer(setting, folder, **config):
         gradient_accumulation_steps=workload.accumulation,
         generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, len(groups[0].completions)),
         max_completion_length=workload.generated_tokens or 1024,
-        max_steps=(setting.steps or workload.steps) + _WARM_UP_STEPS * workload.launch_bound,
+        max_steps=setting.steps or workload.steps,
         gradient_checkpointing=True,
         bf16=setting.dtype == "bfloat16",
         **{"use_cpu": setting.device == "cpu"} | config,
@@ -123,34 +125,27 @@ def build_trainer(setting, folder, **config):
 
 
 def _measured_training(trainer, setting, count_operators, turn):
-    """A launch-bound workload is measured from the end of its warm-up, and any other from its start."""
     from transformers import TrainerCallback
 
-    tokens, operators, meters = [], Operators(), {}
-    warm_up = _WARM_UP_STEPS * workload_of(setting).launch_bound
+    tokens, operators, peak, clock = [], Operators(), measure.PeakMemory(setting.device), {}
 
-    def start():
-        tokens.clear()
-        operators.count = operators.flops = 0
-        meters.update(peak=measure.PeakMemory(setting.device), start=measure.now(setting.device))
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *ignored, **also_ignored):
+            clock["start"] = measure.now(setting.device)
 
-    class BetweenSteps(TrainerCallback):
         def on_step_end(self, args, state, control, **ignored):
             if turn:
                 paused = measure.now(setting.device)
                 turn.give_way()
-                meters["start"] += measure.now(setting.device) - paused
-            if state.global_step == warm_up:
-                start()
+                clock["start"] += measure.now(setting.device) - paused
 
-    trainer.add_callback(BetweenSteps())
+    trainer.add_callback(Clock())
     trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
-    start()
     with operators if count_operators else contextlib.nullcontext():
         trainer.train()
-    seconds, steps = measure.now(setting.device) - meters["start"], trainer.state.global_step - warm_up
+    seconds, steps = measure.now(setting.device) - clock["start"], trainer.state.global_step
     counts = sum(tokens), len(tokens) / steps, operators.count / steps, operators.flops
-    return Result(seconds, meters["peak"].megabytes(), *counts, update=None)
+    return Result(seconds, peak.megabytes(), *counts, update=None)
 
 
 def train(who, setting, count_operators, turn=None):
@@ -164,11 +159,12 @@ def train(who, setting, count_operators, turn=None):
         utils._use_triton = lambda device: True  # The head then scores only completion tokens, as on a GPU.
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        if setting.device == "cuda":  # Triton compiles, and cuBLAS and the kernels load, on first use.
-            build_trainer(replace(setting, steps=1), folder, use_liger_kernel=who == LIGER).train()
         trainer = build_trainer(setting, folder, use_liger_kernel=who == LIGER)
         trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         before = torch.nn.utils.parameters_to_vector(trained).detach()
+        if setting.warm_up:
+            with mock.patch.object(trainer.args, "max_steps", 1):
+                trainer.train()
         with turn or contextlib.nullcontext():
             result = _measured_training(trainer, setting, count_operators, turn)
     update = torch.nn.utils.parameters_to_vector(trained).detach() - before
