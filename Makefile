@@ -8,7 +8,7 @@ EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW_TESTS := $(addprefix tests/,distributed kernels matrix sweep test_example.py test_gpu_check.py test_install.py)
 
-.PHONY: example test test-slow lint setup gpu-check sweep matrix fingerprints evidence
+.PHONY: example test test-slow lint setup gpu-check gpu-wheels torch-range torch-oldest torch-newest sweep matrix fingerprints evidence
 
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
@@ -19,14 +19,15 @@ test: setup  ## Run all tests but the slow ones
 test-slow: setup  ## Run the tests that start ranks, compile, install, or train a real model
 	$(PYTEST) $(SLOW_TESTS)
 
-matrix: setup .stacks/triton/.installed $(EARLIER_PATCHES)  ## Train every TRL release stock and patched, and write the table
+matrix: setup $(EARLIER_PATCHES)  ## Train every TRL release stock and patched, and write the table
 	$(BIN)/python -m tests.matrix $(ONLY)
 
 fingerprints: .venv/.built $(RELEASES) $(EARLIER_PATCHES)  ## Note the structure of every listed TRL release
 	$(BIN)/python -m tests.matrix.fingerprints
 
-sweep: .venv/.built  ## Check every causal language model in transformers, and write the table in docs/models.md
+sweep: .venv/.built  ## Check every model type in transformers and adapter in peft, and write the tables in docs/models.md
 	$(BIN)/python -m tests.sweep
+	$(BIN)/python -m tests.sweep.adapters
 
 evidence: .venv/.built .stacks/trl-0.24/.installed  ## Rerun the training benchmarks, and draw the charts in docs/charts
 	$(BIN)/python -m benchmarks.evidence $(if $(ROLLOUTS),--rollouts $(ROLLOUTS))
@@ -37,14 +38,40 @@ lint: .venv/.built
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
-# In an environment that already has requirements/dev.txt, with a CUDA build of torch. Needs no network.
+# In an environment with a CUDA build of torch, and requirements/dev.txt or the wheels of `gpu-wheels`. Needs no network.
 # Without a toolkit it keeps the extension that is installed: PyPI's nvcc is out of reach offline.
 gpu-check: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-gpu-check:  ## Build, test and benchmark on this machine's GPU
-	if command -v nvcc; then $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .; fi
-	$(GPU_PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_OPTIONS)
+gpu-check: OFFLINE_PIP = $(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation
+gpu-check: export CUDAARCHS ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | head -n 1 | tr -d .)
+gpu-check:  ## Build, test and benchmark on this machine's GPU. STEPS chooses among the steps
+	$(if $(wildcard .wheels/*.whl),$(OFFLINE_PIP) .wheels/*.whl)
+	if command -v nvcc; then $(OFFLINE_PIP) --editable .; fi
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_OPTIONS) $(STEPS)
 
-setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
+gpu-wheels: GPU_PYTHON_VERSION ?= 3.12
+gpu-wheels:  ## Download into .wheels what a GPU machine without a network lacks
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels --requirement requirements/offline-gpu.txt
+
+torch-range: torch-oldest torch-newest  ## Build, train and run `make test` on the oldest torch that we serve, and on the newest
+
+torch-oldest torch-newest: torch-%: .stacks/torch-%/.built setup
+	.stacks/torch-$*/bin/python -c "import torch; print('torch', torch.__version__)"
+	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) $(addprefix --ignore=,$(SLOW_TESTS))
+	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) tests/kernels/test_triton.py
+
+# A whole environment, of several gigabytes: PyPI's torch brings CUDA. A name's first pin wins.
+# TRL comes last and alone, since 1.20 asks for torch 2.6. It runs on 2.5, where users have an older one.
+.stacks/torch-%/.built: requirements/torch-%.txt requirements/dev.txt .venv/.built
+	$(PYTHON) -m venv $(@D)
+	awk -F == '!seen[$$1]++ && $$1 != "trl"' $(filter %.txt,$^) > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --upgrade --requirement $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-deps $$(grep ^trl== requirements/dev.txt)
+	$(@D)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed .stacks/triton/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
 
 .venv/.installed: requirements/dev.txt
 	$(PYTHON) -m venv .venv
@@ -55,7 +82,7 @@ setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed
 	$(PIP) --editable .
 	touch $@
 
-# An older TRL with its libraries, DeepSpeed or bitsandbytes. Tests put the folder in front on PYTHONPATH.
+# An older TRL with its libraries, DeepSpeed, Triton or bitsandbytes. Tests put the folder in front on PYTHONPATH.
 .stacks/%/.installed: requirements/%.txt | .venv/.installed
 	rm -rf $(@D)
 	$(PIP) --no-deps --target $(@D) --requirement $<

@@ -4,120 +4,100 @@ Run as `make gpu-check`. With `--rehearse` the same steps run on the CPU, at toy
 """
 
 import argparse
-import dataclasses
-import importlib.util
+import contextlib
 import os
-import shutil
+import signal
 import subprocess
 import sys
-import tempfile
+import threading
 import time
-import traceback
 from pathlib import Path
 
 import torch
 
-from benchmarks import floor, head, heads, measure, offline_model, training
-from benchmarks.training_run import LIGER, Setting
+from benchmarks import gpu_steps, measure
 
-ROOT = Path(__file__).parents[1]
-_KERNEL_TESTS = ["tests/head/test_accuracy.py", "tests/head/test_against_trl.py", "tests/selected"]
-_PARITY_TESTS = [
-    "tests/parity/test_training.py",
-    "tests/features/test_models.py",
-    "tests/features/test_training.py",
-    "tests/features/test_merging.py",
-    "tests/features/test_invariance.py",
-]
-# The newest TRL alone, and nothing that is about CPUs: the whole check has ten minutes.
-_ON_THE_DEVICE = "not 0.24.0 and not cpu and not any_schedule and not bit_for_bit"
-_ON_THE_DEVICE += " and not 0_18 and not free_memory and not cost_of_a_token and not flash_kernel"
-_IN_REHEARSAL = "1.20.0 and across_micro_steps and plain"
-_SELF_CHECK = """
-import sys, torch
-from replacements._ops.backends import choice, self_check
-device = torch.device(sys.argv[1])
-sys.exit(self_check.disagreement(choice.backend_for(device), device))
-"""
+_STEP = "from benchmarks.gpu_steps import Steps; Steps(rehearse={}).{}()"
+_SECONDS = 540  # With the build before it, a step then fits into ten minutes.
 
 
-class Check:
-    def __init__(self, rehearse):
-        self.rehearse = rehearse
-        self.device = "cpu" if rehearse else "cuda"
-        self.has_liger = importlib.util.find_spec("liger_kernel") is not None and not rehearse
+def run_step(name, options, report):
+    """In a process of its own, since a fault on a GPU ends all later use of it. Returns the outcome."""
+    command = [sys.executable, "-u", "-c", _STEP.format(options.rehearse, name)]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    with subprocess.Popen(command, cwd=gpu_steps.ROOT, start_new_session=True, **output) as step:
 
-    def _run(self, *command):
-        flags = {"GRPO_TEST_DEVICE": self.device}
-        subprocess.run(command, cwd=ROOT, env=os.environ | flags, check=True)
+        def stop():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(step.pid, signal.SIGKILL)
 
-    def _pytest(self, paths, selection):
-        self._run(sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", *paths, "-k", selection)
+        timer = threading.Timer(options.seconds, stop)
+        timer.start()
+        try:
+            for line in step.stdout:
+                report(line.rstrip("\n"))
+            step.wait()
+        finally:
+            timed_out = not timer.is_alive() or timer.finished.is_set()
+            timer.cancel()
+            stop()
+    if timed_out or step.returncode == -signal.SIGKILL:
+        return "FAILED: out of time or memory"
+    return {0: "passed", gpu_steps.NOT_RUN: "not run"}.get(step.returncode, "FAILED")
 
-    def kernel_tests(self):
-        self._pytest(_KERNEL_TESTS, "nan_stays_visible" if self.rehearse else "cuda")
 
-    def parity_tests(self):
-        self._pytest(_PARITY_TESTS, _IN_REHEARSAL if self.rehearse else _ON_THE_DEVICE)
-
-    def compute_sanitizer(self):
-        sanitizer = shutil.which("compute-sanitizer")
-        if sanitizer is None:
-            return "not installed"
-        for tool in ("memcheck", "racecheck", "synccheck"):
-            options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=grpo"]
-            # Without torch's pooling, the end of a tensor is the end of an allocation.
-            python = ["env", "PATCHER_STRICT=1", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable]
-            self._run(sanitizer, *options, "--target-processes", "all", *python, "-c", _SELF_CHECK, self.device)
-        return None
-
-    def head_benchmark(self):
-        sizes = (16, 32, 300) if self.rehearse else (8192, 4096, 151_936)
-        problem = heads.Problem(*sizes, dtype="bfloat16", device=self.device)
-        floor.print_header()
-        floor.report(problem, repeats=5)
-        print()
-        head.print_header()
-        names = [heads.OURS, heads.TRL, *([heads.LIGER] if self.has_liger else [])]
-        for mode in ["frozen"] if self.rehearse else ["frozen", "trainable"]:
-            head.report(names, dataclasses.replace(problem, mode=mode), repeats=5)
-
-    def training_benchmark(self):
-        with tempfile.TemporaryDirectory() as folder:
-            measure.in_new_process(offline_model.save, folder, "tiny" if self.rehearse else "1.5B", self.device)
-            training.print_header()
-            for workload in ["rollouts"] if self.rehearse else ["rollouts", "long-prompts", "launch-1x8"]:
-                setting = Setting(workload, folder, None, self.device, "bfloat16", 1 if self.rehearse else 4)
-                training.report(setting, time_only=True, peers=[LIGER] if self.has_liger else [])
+def _options():
+    steps = "\n".join(f"  {name:<12}{getattr(gpu_steps.Steps, name).__doc__}" for name in gpu_steps.NAMES)
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"steps:\n{steps}", formatter_class=layout)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help="default: all, in the order below")
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument(
+        "--seconds", type=float, default=_SECONDS, help=f"the limit for each step (default: {_SECONDS})"
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/gpu-check"), help="the folder for summary.md and log.md"
+    )
+    options = parser.parse_args()
+    if unknown := [name for name in options.steps if name not in gpu_steps.NAMES]:
+        parser.error(f"there is no step {unknown[0]}. Choose from {', '.join(gpu_steps.NAMES)}")
+    # With several in sight, transformers would wrap the model in DataParallel.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if not options.rehearse and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU")
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{options.output} cannot be written: {error.strerror}")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true")
-    check = Check(parser.parse_args().rehearse)
-    # With several in sight, transformers would wrap the model in DataParallel.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    if not check.rehearse and not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no GPU")
+    options = _options()
     os.environ |= {"HF_HUB_OFFLINE": "1", "PATCHER_STRICT": "1"}
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that the running step ends too.
+    hardware = measure.hardware("cpu" if options.rehearse else "cuda")
+    outcomes = dict.fromkeys(options.steps or gpu_steps.NAMES, "not reached |")
 
-    print(f"{measure.hardware(check.device)}\n")
-    outcomes = []
-    steps = [check.kernel_tests, check.compute_sanitizer, check.head_benchmark, check.training_benchmark]
-    for step in [*steps, check.parity_tests]:
-        name, start = step.__name__.replace("_", " "), time.perf_counter()
-        print(f"\n## {name}\n", flush=True)
-        try:
-            outcome = step() or "passed"
-        except Exception:  # noqa: BLE001 (it is printed and fails the check; the other steps still get their turn)
-            traceback.print_exc()
-            outcome = "FAILED"
-        outcomes.append((name, outcome, f"{time.perf_counter() - start:.0f} s"))
-    print()
-    measure.print_header("step", "outcome", "time")
-    for outcome in outcomes:
-        measure.print_row(*outcome)
-    sys.exit(any(outcome == "FAILED" for _, outcome, _ in outcomes))
+    def summary():
+        rows = [f"| {name} | {outcome} |" for name, outcome in outcomes.items()]
+        text = "\n".join([hardware, "", "| step | outcome | time |", "| --- | --- | --- |", *rows, ""])
+        (options.output / "summary.md").write_text(text)
+        return text
+
+    with (options.output / "log.md").open("w") as log:
+
+        def report(line):
+            for stream in (sys.stdout, log):
+                print(line, file=stream, flush=True)
+
+        for name in outcomes:
+            outcomes[name], start = "cut short |", time.perf_counter()
+            summary()
+            report(f"\n## {name}\n")
+            outcomes[name] = f"{run_step(name, options, report)} | {time.perf_counter() - start:.0f} s"
+            report(f"\n{summary()}")
+    sys.exit(any("FAILED" in outcome for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The heads that the benchmarks compare, and the work that they are given."""
 
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -30,6 +32,11 @@ def ours(hidden, weight, targets, softcap):
     return linear_logprobs(hidden, weight, targets, softcap=softcap, entropy=True)
 
 
+def ours_with_triton(*problem):
+    with mock.patch.dict(os.environ, PATCHER_BACKEND="triton"):
+        return ours(*problem)
+
+
 def trl_fused(hidden, weight, targets, softcap):
     """As `GRPOTrainer` calls it in TRL 1.20."""
     from trl.trainer import utils
@@ -57,7 +64,8 @@ def liger(hidden, weight, targets, softcap):
 
 
 OURS, TRL, FULL_LOGITS, LIGER = "grpo-patcher", "TRL 1.20", "full logits", "Liger Kernel"
-HEADS = {OURS: ours, TRL: trl_fused, FULL_LOGITS: full_logits, LIGER: liger}
+OURS_WITH_TRITON = "grpo-patcher, with Triton"
+HEADS = {OURS: ours, OURS_WITH_TRITON: ours_with_triton, TRL: trl_fused, FULL_LOGITS: full_logits, LIGER: liger}
 
 
 def step(head, problem, hidden, weight, targets):

@@ -49,7 +49,8 @@ class Setting:
     dtype: str
     steps: int | None
     warm_up: bool = False
-    """The first step runs once before the measured run, so that probes, libraries and kernels have loaded."""
+    """The first step runs once before the measured run, so that probes, libraries and kernels have loaded. On a GPU
+    every step does, since cuDNN builds a plan for each shape that it has not seen."""
 
 
 @dataclass
@@ -163,7 +164,7 @@ def train(who, setting, count_operators, turn=None):
         trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         before = torch.nn.utils.parameters_to_vector(trained).detach()
         if setting.warm_up:
-            with mock.patch.object(trainer.args, "max_steps", 1):
+            with mock.patch.object(trainer.args, "max_steps", 1 if setting.device == "cpu" else trainer.args.max_steps):
                 trainer.train()
         with turn or contextlib.nullcontext():
             result = _measured_training(trainer, setting, count_operators, turn)

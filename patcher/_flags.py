@@ -19,12 +19,13 @@ NEEDS = {
 }
 """Each feature, and the one that it needs."""
 FEATURES = tuple(NEEDS)
-BACKENDS = ("auto", "cuda", "cpu", "torch")
+BACKENDS = ("auto", "cuda", "cpu", "triton", "torch")
 
 _PREFIX = "PATCHER_"
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
 _A_BOOLEAN = "1/0, true/false, yes/no or on/off"
+_LARGEST = 10**9
 _EVERYTHING = frozenset((*FEATURES, "rewrite"))
 
 
@@ -86,11 +87,11 @@ def _backend(text: str) -> str:
     return text
 
 
-def _positive_number(text: str) -> float:
+def _megabytes(text: str) -> float:
     number = float(text)
-    if not 0 < number < math.inf:
+    if not 0 < number * 2**20 < math.inf:
         raise ValueError(text)
-    return number
+    return min(number, _LARGEST)  # More than any memory, and still a size that torch takes.
 
 
 def _positive_integer(text: str) -> int:
@@ -99,15 +100,21 @@ def _positive_integer(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    if _positive_integer(text) > _LARGEST:
+        raise ValueError(text)
+    return int(text)
+
+
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_DISABLE": (_features, f"{_A_BOOLEAN}, or a comma list of {', '.join(FEATURES)}"),
     "PATCHER_STRICT": (_boolean, _A_BOOLEAN),
     "PATCHER_BACKEND": (_backend, f"one of {', '.join(BACKENDS)}"),
-    "PATCHER_CHUNK_MB": (_positive_number, "a positive number of megabytes"),
+    "PATCHER_CHUNK_MB": (_megabytes, "a positive number of megabytes, up to 1e300"),
     "PATCHER_MAX_TOKENS": (_positive_integer, "a whole number of tokens, from 1"),
     "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
-    "PATCHER_SEQUENCE_PARALLEL": (_positive_integer, "a whole number of ranks, from 1"),
-    "PATCHER_GENERATION_STEPS": (_positive_integer, "a whole number of micro-batches, from 1"),
+    "PATCHER_SEQUENCE_PARALLEL": (_count, "a whole number of ranks, from 1 to a billion"),
+    "PATCHER_GENERATION_STEPS": (_count, "a whole number of micro-batches, from 1 to a billion"),
 }
 
 
@@ -125,7 +132,7 @@ def _parse(texts: tuple[str, ...]) -> Flags:
         try:
             values[name.removeprefix(_PREFIX).lower()] = parse(text.strip().lower())
         except ValueError:
-            raise ValueError(f"{name}={text!r} is not understood. It accepts {accepted}.") from None
+            raise ValueError(f"{name}={text!r:.80} is not understood. It accepts {accepted}.") from None
     flags = Flags(**values)
     if flags.promise and "head" in flags.disable:
         raise ValueError(f"{flags.promise} needs our scorer, which PATCHER_DISABLE switches off.")

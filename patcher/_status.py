@@ -16,7 +16,7 @@ class Status(NamedTuple):
     trl_version: str | None
     """None until TRL's trainer has been imported."""
     backend: str | None
-    """`cuda`, `cpu` or `torch`. None until the head has run."""
+    """`cuda`, `cpu`, `triton` or `torch`. None until the head has run."""
     features: dict[str, Feature]
     note: str = ""
     """Says so if TRL is not a tested release."""

@@ -57,10 +57,13 @@ def _findings() -> Iterator[Any]:
         sys.exit(hidden)
     from replacements._ops.backends.choice import backend_for
 
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    kind = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
+    device = torch.device("cpu") if kind == "cpu" else torch.device(kind, 0)
     name = backend_for(device).name
     reason = patcher.status().features["native"].reason
-    if name != "torch":
+    if name == "triton":
+        reason = reason or "PATCHER_BACKEND is triton"
+    elif name != "torch":
         import _grpo_kernels as kernels
 
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "torch sees no CUDA device"

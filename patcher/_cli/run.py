@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from os.path import isfile  # Unlike Path's, it answers for a name that is too long, or out of reach.
 from pathlib import Path
 
 from patcher._cli.exits import Exit, Stop
@@ -56,13 +57,13 @@ def _command(name: str, *, module: bool) -> list[str]:
     if module:
         # In most releases neither has a `__main__`.
         return [*python, "-c", _TRLS_COMMAND] if name in ("trl", "trl.cli") else [*python, "-m", name]
-    if name == "-" or Path(name, "__main__.py").is_file() or (Path(name).is_file() and not _names_its_runner(name)):
+    if name == "-" or isfile(os.path.join(name, "__main__.py")) or (isfile(name) and not _names_its_runner(name)):
         return [*python, name]
     # This environment's commands come first, activated or not.
     search = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    if found := shutil.which(os.path.abspath(name) if Path(name).is_file() else name, path=search):
+    if found := shutil.which(os.path.abspath(name) if isfile(name) else name, path=search):
         return [found]
-    if Path(name).is_file():
+    if isfile(name):
         raise Stop(Exit.BAD_INPUT, f"{name} is not Python, and is not executable")
     raise Stop(Exit.BAD_INPUT, f"there is no script or command called {name}")
 

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from replacements._step_aside import StepAside
 
 _ENGINES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable.fsdp.")
+# What ZeRO-3 notes on each module while it runs.
+ZERO_ATTRIBUTES = {"ds_grads_remaining", "ds_recompute_parameters", "applied_pre_backward_ref_cnt", "_external_params"}
+ZERO_ATTRIBUTES |= {"ds_id"}  # It changes whenever TRL puts the hooks back, after each generation.
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:

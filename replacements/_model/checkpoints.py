@@ -14,6 +14,7 @@ from replacements._step_aside import StepAside
 _FUNCTION = "_gradient_checkpointing_func"
 _WRAPPERS_FUNCTION = "checkpoint_fn"  # Of torch's wrapper module, which FSDP's `activation_checkpointing` adds.
 _Checkpoint = Callable[..., Any]
+NONE = "none"
 
 
 def require_known(modules: Modules) -> None:
@@ -24,6 +25,20 @@ def require_known(modules: Modules) -> None:
     wrappers = [vars(module)[_WRAPPERS_FUNCTION] for module in modules.having(_WRAPPERS_FUNCTION)]
     if not (usual and all(getattr(each, "func", None) is torch.utils.checkpoint.checkpoint for each in wrappers)):
         raise StepAside("the model's gradient checkpointing is not transformers' own")
+
+
+def are_supported(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, "supports_gradient_checkpointing", False))
+
+
+def kind(modules: Modules) -> str:
+    """How the layers are checkpointed now."""
+    in_use = (each for each in modules.having(_FUNCTION) if each.training and vars(each).get("gradient_checkpointing"))
+    functions = [vars(each)[_FUNCTION] for each in in_use]
+    functions += [vars(each)[_WRAPPERS_FUNCTION] for each in modules.having(_WRAPPERS_FUNCTION)]
+    if not functions:
+        return NONE
+    return "reentrant" if getattr(functions[0], "keywords", {}).get("use_reentrant", True) else "non-reentrant"
 
 
 def share_of_layers(modules: Modules) -> float:
@@ -38,11 +53,11 @@ def switched_off(modules: Modules) -> AbstractContextManager[None]:
     return _changed(modules, lambda checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
 
 
-def switched_on(modules: Modules) -> AbstractContextManager[None]:
-    """Checkpoints every layer, whatever the model's mode and settings."""
-    layers = [layer for stack in modules.of_class(lambda kind: kind is torch.nn.ModuleList) for layer in stack]
-    checkpoint = functools.partial(functools.partial, torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    return swapped("forward", [(layer, checkpoint(layer.forward)) for layer in layers if layer is not None])
+def switched_on(layers: list[torch.nn.Module]) -> AbstractContextManager[None]:
+    """Checkpoints these layers, whatever the model's mode and settings."""
+    checkpoint = torch.utils.checkpoint.checkpoint
+    forwards = [(layer, functools.partial(checkpoint, layer.forward, use_reentrant=False)) for layer in layers]
+    return swapped("forward", forwards)
 
 
 def non_reentrant(modules: Modules) -> AbstractContextManager[None]:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from replacements._distributed.sharding import whole_shape
 from replacements._model import checkpoints
-from replacements._model.inspected import Inspected, once
-from replacements._model.swap import embedding_gradients, probe_tokens, probing
+from replacements._model.inspected import Inspected
+from replacements._model.probing import embedding_gradients, probe_tokens, probing
 
 _PROBE_TOKENS = 6
 # While a layer's backward pass runs, its activations have gradients and temporaries beside them.
@@ -33,15 +33,15 @@ def size_of(inspected: Inspected) -> Size:
         layers, heads = (count if isinstance(count, int) and count > 0 else 1 for count in (layers, heads))
         return Size(layers, heads, sum(math.prod(whole_shape(each)) for each in model.parameters()) / layers)
 
-    return once(model, "size", measure)
+    return inspected.findings.once("size", measure)
 
 
 def bytes_per_token(inspected: Inspected, device: torch.device, longest_row: int) -> float:
     """The peak memory that each further token adds to a call, under the gradient mode that is now set."""
     layers, heads, _ = size_of(inspected)
     training = torch.is_grad_enabled()
-    # A pass without a gradient may have the adapters off, so its finding must not stand for training.
-    saved, state = once(inspected.model, ("memory", training), lambda: _measure(inspected, device))
+    # A pass without a gradient may have the adapters frozen, so its finding must not stand for training.
+    saved, state = inspected.findings.once(("memory", training), lambda: _measure(inspected, device))
     layer = saved / layers + (inspected.attention == "eager") * _BYTES_PER_ATTENTION_WEIGHT * heads * longest_row
     checkpointed = checkpoints.share_of_layers(inspected.modules)
     kept = layers * (state + (1 - checkpointed) * layer) if training else 0

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from replacements._distributed import sharding
+from replacements._model.modules import HOOKS
 from replacements._model.swap import swapped
 from replacements._ops.backends.base import FLOAT_DTYPES
 from replacements._step_aside import OwnLogits, StepAside
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def plain_head(model: Any) -> nn.Linear:
@@ -21,10 +20,12 @@ def plain_head(model: Any) -> nn.Linear:
     Values cannot show that: a fresh adapter on the head changes no logit, yet has to train.
     """
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if type(head).__name__ == "ModulesToSaveWrapper" and not _is_intercepted(head):
+        head = _running_copy(head)
     if not isinstance(head, nn.Linear) or sharding.own_type(head) is not nn.Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise OwnLogits(f"the model's head is a {kind}, not a plain linear layer")
-    if any(sharding.has_foreign_hooks(getattr(head, hooks)) for hooks in _HOOKS):
+    if any(sharding.has_foreign_hooks(getattr(head, hooks)) for hooks in HOOKS):
         raise OwnLogits("the model's head has hooks")
     forward = getattr(head, _forward_name(head))
     if getattr(forward, "__func__", None) is not nn.Linear.forward and not runs_in_float32(head):
@@ -34,6 +35,22 @@ def plain_head(model: Any) -> nn.Linear:
     if head.weight.dtype not in FLOAT_DTYPES:
         raise StepAside(f"the head's weight is {head.weight.dtype}")
     return head
+
+
+def _is_intercepted(wrapper: Any) -> bool:
+    return "forward" in vars(wrapper) or any(sharding.has_foreign_hooks(getattr(wrapper, hooks)) for hooks in HOOKS)
+
+
+def _running_copy(wrapper: Any) -> Any:
+    """peft's `modules_to_save` hands each call to the original, or to the active adapter's copy of it."""
+    active = wrapper.active_adapters
+    saved = not wrapper.disable_adapters and active and all(name in wrapper.modules_to_save for name in active)
+    return wrapper.modules_to_save[active[0]] if saved else wrapper.original_module
+
+
+def vocabulary_of(head: nn.Linear) -> int:
+    """Not `out_features`, which is wrong on the copy that peft makes of a tied head."""
+    return sharding.whole_shape(head.weight)[0]
 
 
 def runs_in_float32(head: nn.Linear) -> bool:
@@ -57,11 +74,12 @@ def head_replaced(model: nn.Module, head: nn.Linear, run: Callable[[Tensor], tup
     its hooks on the head too, which gather a sharded weight for `run`, and again for the backward pass.
     """
     results: list[tuple[Tensor, ...]] = []
+    vocabulary = vocabulary_of(head)  # Read during a call, a weight would be gathered once more by ZeRO-3.
 
     def keep_results(module: nn.Module, arguments: Any, output: tuple[Tensor, ...]) -> Tensor:
         results.append(output)
         # For the code after the head to work on. NaN, so that any use of it shows.
-        return torch.full((1, 1, head.out_features), torch.nan, device=output[0].device)
+        return torch.full((1, 1, vocabulary), torch.nan, device=output[0].device)
 
     def return_results(module: nn.Module, arguments: Any, output: Any) -> Any:
         return results.pop(), getattr(output, "router_logits", None)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from replacements._distributed import sharding
 from replacements._distributed.engine import engine_of
 from replacements._model.head import head_replaced, runs_in_float32
-from replacements._model.swap import probe_tokens, probing
+from replacements._model.probing import probe_tokens, probing
 from replacements._ops.backends.base import Activation
 from replacements._ops.head.function import score_tokens
 from replacements._step_aside import OwnLogits

@@ -3,8 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +11,15 @@ from torch import Tensor, nn
 from replacements._distributed import sharding
 from replacements._distributed.agreement import agreed
 from replacements._distributed.engine import Engine, engine_of, unwrapped
+from replacements._model import fingerprint
+from replacements._model.findings import Findings, findings_for
 from replacements._model.head import head_replaced, plain_head
 from replacements._model.head_probe import LogitRule, measure_logit_rule
 from replacements._model.modules import Modules
+from replacements._model.noise import TOKEN_TYPES, Noise, watch_a_call
 from replacements._model.own_head import OwnHead, body_tapped, find_own_head
 from replacements._model.traits import Traits, read_traits
 from replacements._step_aside import OwnLogits, StepAside
-
-_Finding = TypeVar("_Finding")
-
-# Kept beside the model and not on it, so that copies and checkpoints hold nothing of ours.
-_findings: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 class FusedHead(NamedTuple):
@@ -39,6 +36,12 @@ class Inspected(NamedTuple):
     modules: Modules
     traits: Traits
     engine: Engine
+    findings: Findings
+    noise: Noise
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.noise.sources)
 
     @property
     def attention(self) -> str:
@@ -67,25 +70,35 @@ def takes(model: nn.Module, argument: str) -> bool:
     return argument in inspect.signature(type(without_adapters(model)).forward).parameters
 
 
-def inspect_model(wrapped: nn.Module, device: torch.device) -> Inspected:
-    """Raises StepAside if only TRL can score with this model."""
+def inspect_model(wrapped: nn.Module, device: torch.device, owner: Hashable) -> Inspected:
+    """Raises StepAside if only TRL can score with this model. What was found for one `owner` serves no other."""
     engine = engine_of(wrapped)
-    model, head = check_head(wrapped, device, engine)
+    model, head = check_head(wrapped, device, engine, owner)
     modules = Modules(model)
-    return Inspected(wrapped, model, head, modules, read_traits(modules), engine)
+    findings = findings_for(model, (owner, device, isinstance(head, str), fingerprint.of_structure(modules)))
+    inspected = Inspected(wrapped, model, head, modules, read_traits(modules), engine, findings, Noise())
+    if inspected.traits.why_batch_stays:
+        return inspected
+    noise = findings.once(
+        "noise", lambda: watch_a_call(inspected, device, tuple(name for name in TOKEN_TYPES if takes(model, name)))
+    )
+    return inspected._replace(traits=inspected.traits._replace(why_batch_stays=noise.why_batch_stays), noise=noise)
 
 
-def check_head(wrapped: nn.Module, device: torch.device, caller: Engine) -> tuple[nn.Module, FusedHead | OwnHead | str]:
+def check_head(
+    wrapped: nn.Module, device: torch.device, caller: Engine, owner: Hashable
+) -> tuple[nn.Module, FusedHead | OwnHead | str]:
     """`caller` is the engine of the model that is about to score, which says whether the other ranks are here too."""
     model = unwrapped(wrapped)
+    findings = findings_for(model, (owner, device, fingerprint.of_head(model, without_adapters(model))))
     try:
         # A logging tool may have hooked the model on one rank only.
         linear = agreed(caller, lambda: _usable_head(model))
-        rule = once(model, ("head", id(linear), linear.out_features), lambda: measure_logit_rule(model, linear, device))
+        rule = findings.once("head", lambda: measure_logit_rule(model, linear, device))
     except OwnLogits as reason:
         if engine_of(wrapped).joint_backward:  # Each chunk would be a call of the head, and ranks differ in chunks.
             return model, str(reason)
-        return model, _own_head(model, device, str(reason))
+        return model, _own_head(model, device, findings, str(reason))
     return model, FusedHead(linear, rule)
 
 
@@ -103,20 +116,6 @@ def _usable_head(model: nn.Module) -> nn.Linear:
     return linear
 
 
-def _own_head(model: nn.Module, device: torch.device, reason: str) -> OwnHead | str:
-    found = once(model, ("own head", reason), lambda: find_own_head(model, without_adapters(model), device, reason))
+def _own_head(model: nn.Module, device: torch.device, findings: Findings, reason: str) -> OwnHead | str:
+    found = findings.once(("own head", reason), lambda: find_own_head(model, without_adapters(model), device, reason))
     return found or reason
-
-
-def once(model: nn.Module, key: Hashable, probe: Callable[[], _Finding]) -> _Finding:
-    """Runs a probe on first use. Later calls give the same finding, or step aside for the same reason."""
-    findings = _findings.setdefault(model, {})
-    if key not in findings:
-        try:
-            findings[key] = agreed(engine_of(model), probe)
-        except StepAside as reason:
-            findings[key] = type(reason)(str(reason))  # Without its traceback, which holds the model.
-    if isinstance(findings[key], StepAside):
-        raise type(findings[key])(str(findings[key]))
-    finding: _Finding = findings[key]
-    return finding

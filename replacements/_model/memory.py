@@ -1,19 +1,36 @@
-"""How much memory a device has left, and how it says that it has none."""
+"""How much memory a device has left."""
 
 import functools
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+from replacements._step_aside import StepAside
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_and_total(device: torch.device, processes: int) -> tuple[int, int]:
     """In bytes. `processes` share the host's memory, and each has an accelerator of its own."""
+    if device.type == "cpu":
+        return _of_host(processes)
     backend = torch.get_device_module(device)
+    if device.type == "mps":  # It shares the host's memory, and may take only a part of it.
+        total, used = backend.recommended_max_memory(), backend.current_allocated_memory()
+        cached = backend.driver_allocated_memory() - used
+        return min(total - used, _of_host(processes)[0] + cached), total
     if hasattr(backend, "mem_get_info"):
-        free, total = backend.mem_get_info(device)
-        return free + backend.memory_reserved(device) - backend.memory_allocated(device), total
+        with suppress(RuntimeError):  # Some of Intel's GPUs cannot tell.
+            free, total = backend.mem_get_info(device)
+            return free + backend.memory_reserved(device) - backend.memory_allocated(device), total
+    if not (hasattr(backend, "get_device_properties") and hasattr(backend, "memory_allocated")):
+        raise StepAside(f"torch does not tell how much memory {device} has left. Set PATCHER_MAX_TOKENS")
+    total = backend.get_device_properties(device).total_memory
+    return total - backend.memory_allocated(device), total
+
+
+def _of_host(processes: int) -> tuple[int, int]:
     import psutil  # accelerate, and so TRL, requires it.
 
     host = psutil.virtual_memory()
@@ -23,12 +40,6 @@ def free_and_total(device: torch.device, processes: int) -> tuple[int, int]:
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
         free = min(free, int(allowed) - int(used))
     return free // processes, host.total // processes
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only a GPU's allocator raises torch's own class for it."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 @functools.cache

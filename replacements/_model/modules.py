@@ -1,18 +1,27 @@
 """One walk over a model's modules. With LoRA there are thousands, and each further walk would cost milliseconds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
+from replacements._distributed.sharding import ZERO_ATTRIBUTES
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+ADAPTER_SWITCH = "_disable_adapters"  # peft's, on each layer that it wraps.
+_LIBRARIES = {"accelerate", "deepspeed", "peft", "torch", "transformers", "trl"}
+_NOT_ITS_OWN = frozenset(vars(nn.Module())) | ZERO_ATTRIBUTES
+# Nine in ten of a LoRA model's modules. Their own attributes are sizes and keys.
+_PLAIN = {nn.Identity, nn.Linear, nn.ModuleDict, nn.ModuleList, nn.ParameterDict}
+
 
 class Modules:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, inside_layers: bool = True) -> None:
         self.all: list[Any] = [model]
         seen = {model, None}
         for module in self.all:  # It grows as it is read.
-            for child in module._modules.values():
+            for child in module._modules.values() if inside_layers or not isinstance(module, nn.ModuleList) else ():
                 if child not in seen:
                     seen.add(child)
                     self.all.append(child)
@@ -36,3 +45,23 @@ class Modules:
     def trained_parameters(self) -> list[nn.Parameter]:
         parameters = (each for module in self.all if module._parameters for each in module._parameters.values())
         return list(dict.fromkeys(each for each in parameters if each is not None and each.requires_grad))
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost module lists."""
+    stacks = Modules(model, inside_layers=False).of_class(lambda kind: issubclass(kind, nn.ModuleList))
+    return list(dict.fromkeys(layer for stack in stacks for layer in stack if layer is not None))
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its settings and state, without its parameters, buffers, children and hooks."""
+    state = vars(module)
+    if type(module) in _PLAIN and "forward" not in state:
+        return {}
+    return {name: state[name] for name in state.keys() - _NOT_ITS_OWN}
+
+
+def user_hooks(hooks: Mapping[int, Callable[..., Any]]) -> list[Callable[..., Any]]:
+    """Without those that the libraries attach themselves."""
+    owners = ((hook, str(getattr(getattr(hook, "func", hook), "__module__", ""))) for hook in hooks.values())
+    return [hook for hook, owner in owners if owner.partition(".")[0] not in _LIBRARIES]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from replacements._model.swap import probe_tokens, probing, swapped
+from replacements._model.probing import probe_tokens, probing
+from replacements._model.swap import swapped
 from replacements._step_aside import StepAside
 
 _STATES = "last_hidden_state"

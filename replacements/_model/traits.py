@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from replacements._distributed.sharding import gathers_separately
-from replacements._model.modules import Modules
-
-_LIBRARIES = {"accelerate", "deepspeed", "peft", "torch", "transformers", "trl"}
+from replacements._model.modules import Modules, user_hooks
 
 
 class Traits(NamedTuple):
@@ -18,7 +16,6 @@ class Traits(NamedTuple):
     """From this padded width, a row's scores depend on the longest row beside it."""
     index_limit: float
     """From this many packed tokens, a token's score depends on its index among them."""
-    has_dropout: bool
 
     def depends_on_padding(self, width: int) -> str | None:
         if self.why_batch_stays is None and width >= self.rotary_limit:
@@ -40,7 +37,7 @@ def read_traits(modules: Modules) -> Traits:
             rotary_limits += [rotary.config.max_position_embeddings, *(original if "longrope" in kinds else [])]
         index_limits += original if _values_of("llama_4_scaling_beta", settings) else []
     index_limits += [each.floor_scale for each in modules.having("floor_scale") if each.attn_temperature_tuning]
-    return Traits(_why_batch_stays(modules), min(rotary_limits), min(index_limits), _has_dropout(modules))
+    return Traits(_why_batch_stays(modules), min(rotary_limits), min(index_limits))
 
 
 def _values_of(name: str, settings: dict[str, Any]) -> list[Any]:
@@ -54,11 +51,6 @@ def _why_batch_stays(modules: Modules) -> str | None:
         return "prompt learning puts its own tokens in front of the padding"
     if modules.having("neftune_noise_alpha"):
         return "NEFTune scales its noise by the padded length"
-    if any(module.training and module.layerdrop for module in modules.having("layerdrop")):
-        return "LayerDrop draws its layers anew for each model call"
-    for name in ("module_dropout", "rank_dropout"):  # peft keeps a rate for each adapter.
-        if any(each.training and any(vars(each)[name].values()) for each in modules.having(name)):
-            return f"the adapter draws its {name} once for each model call"
     for experts in (module._modules["experts"] for module in modules.all if "experts" in module._modules):
         if isinstance(experts, nn.ModuleList | nn.ModuleDict):
             # An expert that no token reaches has no gradient, one that only idle tokens reach has zero, and Adam cares.
@@ -69,19 +61,7 @@ def _why_batch_stays(modules: Modules) -> str | None:
     return None
 
 
-def _has_dropout(modules: Modules) -> bool:
-    """Dropout may be a module, or a rate that the model hands to a function. A router's jitter counts too."""
-    names = [name for name in modules.attribute_names if "dropout" in name or "jitter" in name]
-    rates = [(module, vars(module)[name]) for name in names for module in modules.having(name)]
-    rates += [(module, module.p) for module in modules.of_class(lambda kind: issubclass(kind, nn.Dropout))]
-    return any(module.training and isinstance(rate, float) and rate > 0 for module, rate in rates)
-
-
 def has_user_hooks(modules: Modules) -> bool:
-    """Hooks that the libraries attach themselves do not count, nor do those on embeddings, which count tokens."""
-    for module in modules.all:
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        owners = {str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] for hook in hooks}
-        if owners - _LIBRARIES and not isinstance(module, nn.Embedding):
-            return True
-    return False
+    """Those on embeddings do not count: they are there to count tokens."""
+    others = (module for module in modules.all if not isinstance(module, nn.Embedding))
+    return any(user_hooks(module._forward_hooks) or user_hooks(module._forward_pre_hooks) for module in others)

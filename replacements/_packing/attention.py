@@ -6,9 +6,8 @@ recomputed, and code that expects a real mask fails loudly instead of letting ro
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +19,7 @@ from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules
+from replacements._model.scopes import without_cudnn_attention
 from replacements._model.swap import swapped
 from replacements._packing import flash, visibility
 from replacements._packing.batched import BatchedAttention, fused_attention
@@ -59,34 +59,14 @@ class _PackedMask:
 
 
 class _Swap:
-    """Points a model's configs at our attention.
-
-    Autograd has a thread for each GPU, so recomputations can overlap. Whichever leaves last undoes it all.
-    """
-
-    _lock = threading.Lock()
-    _undo = ExitStack()
-    _users = 0
+    """Points a model's configs at our attention."""
 
     def __init__(self, modules: Modules) -> None:
         configs = (module.config for module in modules.having("config"))
         self._configs = {id(config): config for config in configs if hasattr(config, _IMPLEMENTATION)}
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with _Swap._lock:
-            _Swap._users += 1
-            _Swap._undo.enter_context(swapped(_IMPLEMENTATION, ((each, _NAME) for each in self._configs.values())))
-            # cuDNN builds a plan for each new shape, and nearly every call has one.
-            _Swap._undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        try:
-            yield
-        finally:
-            with _Swap._lock:
-                _Swap._users -= 1
-                if _Swap._users == 0:
-                    _Swap._undo.close()
+    def active(self) -> AbstractContextManager[None]:
+        return without_cudnn_attention(swapped(_IMPLEMENTATION, ((each, _NAME) for each in self._configs.values())))
 
 
 _current: ContextVar[_Call] = ContextVar("packed_call")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from patcher import _status
+from replacements._ops.out_of_memory import is_out_of_memory
 from replacements._packing.batched import BatchedAttention, fused_attention
 from replacements._packing.gather import Gather
 from replacements._packing.prefix_tree import PrefixTree
@@ -83,7 +84,7 @@ def _agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_hooks:
             return all(error(visibility) < _TOLERANCE for visibility in (Visibility(), Visibility(window=5)))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # This build of torch lacks the kernel, or this GPU cannot run it at this size.
+    except RuntimeError as failure:  # This build of torch lacks the kernel, or this GPU cannot run it at this size.
+        if is_out_of_memory(failure):
+            raise
         return False

@@ -1,172 +1,217 @@
-"""Proves, on a few tokens, that a model gives padded, packed and shared rows what it gives each row alone."""
+"""Proves, on a few tokens, that a model gives padded, packed and shared rows the values and gradients of plain ones.
 
+Each layout's proof covers the simpler ones, so a model that can share prompts needs only that.
+"""
+
+import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
+from patcher import _flags
+from replacements._distributed.agreement import on_every_rank
 from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
-from replacements._model.inspected import Inspected, once, takes
-from replacements._model.swap import embedding_gradients, probe_tokens, probing
+from replacements._model.inspected import Inspected, takes
+from replacements._model.modules import Modules
+from replacements._model.probing import probe_tokens, probing
+from replacements._model.trial import Outputs, Trial, run_trial
+from replacements._packing import comparison
 from replacements._packing.attention import KVCache, packed_attention
-from replacements._packing.prefix_tree import PrefixTree, Tokens
-from replacements._step_aside import StepAside
+from replacements._packing.comparison import SPAN
+from replacements._packing.prefix_tree import PrefixTree
+from replacements._step_aside import StepAside, why_not
 
 _Finding = TypeVar("_Finding")
 
-_PROMPT = 5
 _PADDING = 6
-_MASKED_LOGIT = 1e4
-# The typical relative error of a token's state. A wrong position or mask gives far more.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
-# A trained model magnifies rounding at the odd token: SmolLM2 reaches 1.2e-4 where its median is 1e-6.
-_WORST_OVER_TYPICAL = 10
+_CACHED = SPAN - 1
 
 
 def require_free_padding(inspected: Inspected, device: torch.device) -> None:
-    """Raises StepAside if padding after a row changes its result."""
-    _once(inspected, device, "padded rows", _Probe.check_padding)
+    """Raises StepAside if a row's result changes with the padding after it, or with the rows beside it."""
+    if "packing" in _flags.current().disable or why_not(lambda: require_packing(inspected, device)):
+        probe = _Probe(inspected, device)
+        probe.once("a batch of rows", probe.check_isolation_in_a_batch, always=True)
+        probe.once("padded rows", probe.check_padding)
 
 
-def require_packing(inspected: Inspected, device: torch.device) -> list[Tensor]:
-    """Raises StepAside unless this model can be packed. Returns the states of the probe's rows, run alone."""
+def require_packing(inspected: Inspected, device: torch.device) -> None:
+    """Raises StepAside unless this model can be packed."""
     inspected.chunked_head()
     if inspected.attention not in ("sdpa", "eager") and "flash" not in inspected.attention:
         raise StepAside(f"the model's attention is {inspected.attention}, and not sdpa, eager or flash attention")
     checkpoints.require_known(inspected.modules)
-
-    def prove(probe: _Probe) -> list[Tensor]:
-        if not takes(inspected.model, "position_ids"):
-            raise StepAside("the model takes no position ids")
-        alone = [probe.run_alone(row) for row in probe.rows]
-        tree = PrefixTree(probe.rows, share=False)
-        probe.check_isolation()
-        probe.compare(tree, probe.states(tree), alone, "packed")
-        return alone
-
-    return _once(inspected, device, "packed rows", prove)
+    probe = _Probe(inspected, device)
+    probe.once("packed rows", probe.check_isolation_in_a_row, always=True)
+    if "sharing" in _flags.current().disable or why_not(lambda: probe.once("shared rows", probe.check_sharing)):
+        probe.once("packed rows", probe.check_packing)
 
 
 def require_sharing(inspected: Inspected, device: torch.device, *, through_cache: bool) -> None:
-    """Raises StepAside if a row's result changes when its prompt runs once for two rows."""
-    alone = require_packing(inspected, device)
-
-    def prove(probe: _Probe) -> None:
-        cache: KVCache | None = {} if through_cache else None
-        cached = _PROMPT - 2 if through_cache else 0
-        if through_cache:
-            probe.states(PrefixTree([probe.rows[0][:cached]], share=False), cache)
-        tree = PrefixTree(probe.rows, share=True, cached=cached)
-        probe.compare(tree, probe.states(tree, cache), alone, "shared")
-
-    _once(inspected, device, "rows with a cached prompt" if through_cache else "shared rows", prove)
+    """For a model that can be packed. Raises StepAside if a row's result changes when its prompt runs once for two."""
+    probe = _Probe(inspected, device)
+    probe.once("shared rows", probe.check_sharing)
+    if through_cache:
+        probe.once("rows with a cached prompt", probe.check_cache, always=True)
 
 
 def require_splitting(inspected: Inspected, device: torch.device, group: dist.ProcessGroup) -> None:
     """Raises StepAside if a row's result changes when each rank of `group` runs one slice of it."""
-    alone = require_packing(inspected, device)
-
-    def prove(probe: _Probe) -> None:
-        tree = PrefixTree(probe.rows, share=False)
-        probe.compare(tree, probe.split_states(tree, Split(group, len(tree.tokens))), alone, "split")
-
-    _once(inspected, device, f"rows split over {group.size()} ranks", prove)
-
-
-def _once(inspected: Inspected, device: torch.device, subject: str, prove: Callable[["_Probe"], _Finding]) -> _Finding:
-    def run() -> _Finding:
-        with probing(inspected.model, device, subject):
-            return prove(_Probe(inspected, device))
-
-    return once(inspected.model, (subject, inspected.attention), run)
+    require_packing(inspected, device)
+    probe = _Probe(inspected, device)
+    probe.once(f"rows split over {group.size()} ranks", lambda: probe.check_splitting(group), always=True)
 
 
 class _Probe:
     def __init__(self, inspected: Inspected, device: torch.device) -> None:
-        self._inspected = inspected
-        self._device = device
-        self._precision = torch.float32
-        tokens = tuple(probe_tokens(inspected.model, _PROMPT + 20))
-        self.rows = [tokens[:-8], tokens[:_PROMPT] + tokens[-8:]]
+        self._inspected, self._device, self._findings = inspected, device, inspected.findings
+        # A pass without a gradient follows training's verdict, which has also seen the parts that start at zero.
+        if torch.is_grad_enabled():
+            trained = inspected.modules.trained_parameters
+            self._findings.training = checkpoints.kind(inspected.modules), hash(tuple(each.shape for each in trained))
+        self._training = self._findings.training
 
-    def states(self, tree: PrefixTree, cache: KVCache | None = None) -> Tensor:
-        with packed_attention(self._inspected, tree, cache):
-            return self._run(tree.model_inputs(self._device))
+    def once(self, subject: str, prove: Callable[[], _Finding], *, always: bool = False) -> _Finding:
+        """With `always`, the finding holds with or without a gradient, whatever trains, and under any checkpointing."""
 
-    def split_states(self, tree: PrefixTree, split: Split) -> Tensor:
-        with packed_attention(self._inspected, tree, split=split):
-            return split.joined(self._run(split.own_slice(tree.model_inputs(self._device))))
+        def run() -> _Finding:
+            modules = self._inspected.modules.all
+            quiet = [each for number in self._inspected.noise.sources for each in Modules(modules[number]).all]
+            with probing(self._inspected.model, self._device, subject, keep_mode=True, quiet=quiet):
+                return prove()
 
-    def compare(self, tree: PrefixTree, states: Tensor, alone: list[Tensor], how: str) -> None:
-        for number, row in enumerate(alone):
-            packed = states[(tree.paths[number][tree.cached :] - tree.cached).tolist()]
-            self._require_close(packed, row[-len(packed) :].to(packed.device), how)
+        return self._findings.once((subject, "always" if always else self._training), run)
 
-    def check_padding(self) -> None:
-        tokens = self.rows[0]
-        ids = torch.tensor([[*tokens, *[0] * _PADDING]], device=self._device)
-        mask = (torch.arange(ids.size(1), device=self._device) < len(tokens)).long().unsqueeze(0)
-        self._note_precision(ids)
-        padded, alone = (
-            self._last_values({"input_ids": ids[:, :length], "attention_mask": mask[:, :length]})
-            for length in (None, len(tokens))
-        )
-        self._require_close(padded[-len(tokens) - _PADDING : -_PADDING], alone[-len(tokens) :], "padded")
-
-    def _last_values(self, inputs: dict[str, Tensor]) -> Tensor:
-        if not isinstance(self._inspected.head, str):
-            return self._run(inputs)
-        logits: Tensor = self._inspected.model(**inputs, use_cache=False).logits[0].float()
-        return logits.where(logits.abs() < _MASKED_LOGIT, 0)
-
-    def _require_close(self, actual: Tensor, expected: Tensor, how: str) -> None:
-        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-        # In half precision, rounding can send the odd token to another expert.
-        error = errors.quantile(0.75)
-        if self._precision == torch.float32:
-            error = torch.maximum(error, errors.max() / _WORST_OVER_TYPICAL)
-        if not error <= _TOLERANCE[self._precision]:
-            raise StepAside(f"the model scores a {how} row differently from the same row alone")
-
-    def check_isolation(self) -> None:
-        """No gradient may flow from one row to another. Unlike values, that is exact in any precision."""
-        tree = PrefixTree([row[-2:] for row in self.rows], share=False)
-        inspected = self._inspected
-        # Autograd would keep autocast's copy of every weight. ZeRO-3 cannot take this kind of checkpoint.
-        lean = nullcontext() if inspected.engine.joint_forward else checkpoints.switched_on(inspected.modules)
-        with embedding_gradients(inspected.model) as embeddings, lean, packed_attention(inspected, tree):
-            later = self._run(tree.model_inputs(self._device))[2:]
-            uneven = torch.arange(later.numel(), device=later.device).view_as(later).sin()
-            gradients = torch.autograd.grad(later, embeddings, uneven.to(later.dtype))
-        if any(gradient[0, :2].any() for gradient in gradients):
+    def check_isolation_in_a_row(self) -> None:
+        if not takes(self._inspected.model, "position_ids"):
+            raise StepAside("the model takes no position ids")
+        tree = PrefixTree([row[-2:] for row in self._rows], share=False)
+        scope = functools.partial(packed_attention, self._inspected, tree)
+        if self._leaks(run_trial(self._inspected, tree.model_inputs(self._device), scope, upstream=_poison_the_middle)):
             raise StepAside("the model mixes tokens outside attention (a recurrent or convolutional layer, say)")
 
-    def run_alone(self, row: Tokens) -> Tensor:
-        tokens = torch.tensor([row], device=self._device)
-        return self._run({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
+    def check_isolation_in_a_batch(self) -> None:
+        trial = run_trial(self._inspected, self._batch(self._ids), upstream=_poison_the_middle)
+        if trial.embedding_gradient is not None and self._leaks(trial):
+            raise StepAside("the model mixes the rows of a batch")
 
-    def _run(self, inputs: dict[str, Tensor]) -> Tensor:
-        """The states that reach the head, [tokens, hidden size]."""
-        with self._inspected.states_given_to(self._note_precision):
-            (states,), _ = self._inspected.model(**inputs, use_cache=False)
-        result: Tensor = states[0].float()
-        return result
+    def check_padding(self) -> None:
+        """The rows get padding, and one more row beside them."""
+        count, length = self._ids.shape
+        ids = pad(torch.cat([self._ids, self._ids[-1:].flip(1)]), (0, _PADDING))
+        inputs = self._batch(ids)
+        inputs["attention_mask"][:count, length:] = 0
+        places = torch.arange(ids.numel()).view(ids.shape)[:count, :length].flatten()
+        forced = comparison.forced_at(self._plain(), _origins(places, ids.numel()))
+        self._require_close(self._trial(inputs, places, forced), places, "padded")
 
-    def _note_precision(self, states: Tensor) -> tuple[Tensor]:
-        kind = states.device.type
-        dtypes = {parameter.dtype for parameter in self._inspected.model.parameters()}
-        if torch.is_autocast_enabled(kind):
-            dtypes.add(torch.get_autocast_dtype(kind))
-        if kind != "cpu" and _float32_is_reduced():
-            dtypes.add(torch.float16)  # TF32 has as many digits.
-        self._precision = max(dtypes & _TOLERANCE.keys() | {torch.float32}, key=_TOLERANCE.__getitem__)
-        return (states.clone(),)  # FSDP2 warns of a view.
+    def check_packing(self) -> None:
+        self._check_tree("packed", share=False)
+
+    def check_sharing(self) -> None:
+        self._check_tree("shared", share=True)
+
+    def check_cache(self) -> None:
+        cache: KVCache = {}
+        prefill = PrefixTree([self._rows[0][:_CACHED]], share=False)
+        rest = PrefixTree(self._rows[:2], share=True, cached=_CACHED)
+        places, parts = _places(rest), []
+        origins = _origins(places, _CACHED + len(rest.tokens)).split([_CACHED, len(rest.tokens)])
+        for tree, own in zip((prefill, rest), origins, strict=True):
+            scope = functools.partial(packed_attention, self._inspected, tree, cache)
+            forced = comparison.forced_at(self._plain(), own)
+            parts.append(run_trial(self._inspected, tree.model_inputs(self._device), scope, forced=forced))
+        first, second = (part.outputs for part in parts)
+        outputs = {key: torch.cat([first[key], second[key]]) for key in first if key in second}
+        self._require_close(parts[0]._replace(outputs=outputs), places, "shared")
+
+    def check_splitting(self, group: dist.ProcessGroup) -> None:
+        tree = PrefixTree(self._rows, share=False)
+        split, places = Split(group, len(tree.tokens)), _places(tree)
+        inputs = split.own_slice(tree.model_inputs(self._device) | {"origins": places.to(self._device).unsqueeze(0)})
+        forced = comparison.forced_at(self._plain(), inputs.pop("origins").squeeze(0))
+        scope = functools.partial(packed_attention, self._inspected, tree, split=split)
+        trial = run_trial(self._inspected, inputs, scope, forced=forced)
+        outputs = {key: split.joined(own.flatten(1).float()) for key, own in trial.outputs.items()}
+        self._require_close(trial._replace(outputs=outputs), places, "split")
+
+    @functools.cached_property
+    def _rows(self) -> list[tuple[int, ...]]:
+        """Two with one prompt, and a third."""
+        tokens = tuple(probe_tokens(self._inspected.model, 5 * SPAN))
+        return [tokens[: 2 * SPAN], tokens[:SPAN] + tokens[2 * SPAN : 3 * SPAN], tokens[3 * SPAN :]]
+
+    @functools.cached_property
+    def _ids(self) -> Tensor:
+        return torch.tensor(self._rows, device=self._device)
+
+    def _batch(self, ids: Tensor) -> dict[str, Tensor]:
+        token_types = dict.fromkeys(self._inspected.noise.token_types, torch.zeros_like(ids))
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | token_types
+
+    def _trial(
+        self, inputs: dict[str, Tensor], places: Tensor, forced: Outputs, tree: PrefixTree | None = None
+    ) -> Trial:
+        upstream = None if self._training is None else comparison.upstream_at(places)
+        scope = [] if tree is None else [functools.partial(packed_attention, self._inspected, tree)]
+        return run_trial(
+            self._inspected, inputs, *scope, forced=forced, upstream=upstream, as_in_training=bool(upstream)
+        )
+
+    def _plain(self) -> Trial:
+        """The rows as a batch without padding, through the model's own attention."""
+        places = torch.arange(self._ids.numel())
+        return self._findings.once(("plain", self._training), lambda: self._trial(self._batch(self._ids), places, {}))
+
+    def _check_tree(self, how: str, *, share: bool) -> None:
+        """One more row is in the call, so that whatever is taken over all its tokens comes out differently."""
+        tree = PrefixTree([*self._rows, tuple(probe_tokens(self._inspected.model, 6 * SPAN)[-SPAN:])], share=share)
+        places = _places(tree)[:-SPAN]
+        forced = comparison.forced_at(self._plain(), _origins(places, len(tree.tokens)))
+        self._require_close(self._trial(tree.model_inputs(self._device), places, forced, tree), places, how)
+
+    def _require_close(self, trial: Trial, places: Tensor, how: str) -> None:
+        plain = self._plain()
+
+        def own_noise() -> comparison.Gap:
+            every = torch.arange(self._ids.numel())
+            return comparison.gap(self._trial(self._batch(self._ids), every, comparison.nudged(plain)), plain, every)
+
+        found, allowed = comparison.gap(trial, plain, places), comparison.allowed(plain.precision)
+        if not on_every_rank(
+            self._findings.engine, found.values <= allowed.values and found.gradients <= allowed.gradients
+        ):
+            allowed = comparison.allowed(plain.precision, self._findings.once(("noise", self._training), own_noise))
+        if found.values > allowed.values:
+            raise StepAside(f"the model scores a {how} row differently from the same row alone")
+        if found.gradients > allowed.gradients:
+            raise StepAside(f"the model gives a {how} row another gradient than the same row alone")
+
+    @staticmethod
+    def _leaks(trial: Trial) -> bool:
+        if trial.embedding_gradient is None:
+            raise StepAside("the model does not give each token one embedding")
+        return bool(trial.embedding_gradient.unflatten(0, (3, -1))[::2].any())
 
 
-def _float32_is_reduced() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+def _poison_the_middle(states: Tensor) -> Tensor:
+    """NaN for the second of three rows. It survives a weight of zero, so it finds paths that training will open."""
+    upstream = torch.zeros_like(states)
+    upstream.unflatten(0, (3, -1))[1] = torch.nan
+    return upstream
+
+
+def _places(tree: PrefixTree) -> Tensor:
+    """Where each token of the plain batch is in the tree."""
+    return torch.as_tensor(np.concatenate([tree.paths[number] for number in range(len(tree.paths))]))
+
+
+def _origins(places: Tensor, count: int) -> Tensor:
+    """For each of a call's `count` tokens, one of the plain batch's that it stands for. Padding takes the first."""
+    return torch.zeros(count, dtype=torch.long).scatter_(0, places, torch.arange(len(places)))

@@ -11,7 +11,8 @@ import torch
 from patcher import _flags
 from replacements._model import costs
 from replacements._model.inspected import Inspected
-from replacements._model.memory import free_and_total, is_out_of_memory
+from replacements._model.memory import free_and_total
+from replacements._ops.out_of_memory import is_out_of_memory
 from replacements._scoring.schedule import Budget, Chunk
 
 _Result = TypeVar("_Result")

@@ -41,7 +41,7 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
     destinations = [given.destinations for _, given, _ in scoring]
     logprobs = _spread(request.batch, destinations, [outputs.logprobs for _, _, outputs in scoring])
     entropy = _spread(request.batch, destinations, [outputs.entropy for _, _, outputs in scoring])
-    noisy = request.inspected.traits.has_dropout
+    noisy = request.inspected.has_dropout
     if request.ranks_entropies and not (plan.why_rows_stay or plan.policy.batch_invariant or noisy):
         entropy = _tied(entropy, plan.rows)
     if plan.policy.gradient and not request.needs_backward and not logprobs.requires_grad:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.agreement import agreed, on_every_rank
-from replacements._model.inspected import Inspected, once
-from replacements._model.swap import probe_tokens, probing
+from replacements._model.inspected import Inspected
+from replacements._model.noise import TOKEN_TYPES
+from replacements._model.probing import probe_tokens, probing
 from replacements._step_aside import StepAside
 
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 IMAGE_TENSORS: tuple[str, ...] = ("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask")
 IMAGE_TENSORS += ("spatial_shapes", "image_position_ids", "pixel_position_ids")
 KNOWN = (*TOKEN_TYPES, *IMAGE_TENSORS, "num_images", "num_tiles")
@@ -127,4 +127,4 @@ def _ignores_zeros(inspected: Inspected, names: tuple[str, ...], device: torch.d
             return False
         return torch.allclose(logits(names), without, rtol=1e-5, atol=1e-5)
 
-    return once(model, ("token types", names, model.training), probe)
+    return inspected.findings.once(("token types", names), probe)

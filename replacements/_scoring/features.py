@@ -64,11 +64,12 @@ def make_plan(request: Request) -> Plan:
     no_packing = rows_stay or traits.depends_on_packed_index(width * (1 if invariant else batch.batch_size))
     if invariant:
         checkpoints.require_known(inspected.modules)
-        refuse(no_packing or ("the model has dropout. Set it to 0" if traits.has_dropout else None))
+        refuse(no_packing or ("the model has dropout. Set it to 0" if inspected.has_dropout else None))
 
     def pack() -> bool:
         agreed(engine, lambda: refuse(no_packing))  # First, so that every rank runs the probe, or none does.
-        return bool(probe.require_packing(inspected, device))
+        probe.require_packing(inspected, device)
+        return True
 
     def share() -> bool:
         refuse(_flags.needs("sharing") if not packed else _ROUTER if request.for_router else None)
@@ -82,7 +83,7 @@ def make_plan(request: Request) -> Plan:
         refuse(keep_padding or batch.extras.why_not_packed())
         return request.idle
 
-    note = _DROPOUT_NOTE if traits.has_dropout else ""
+    note = _DROPOUT_NOTE if inspected.has_dropout else ""
     _report_head(inspected, "" if keep_padding else note)
     packed = decide("packing", pack, f"each row is split over {ranks} ranks" if ranks > 1 else "", note)
     if ranks > 1 and not packed:
@@ -101,6 +102,7 @@ def make_plan(request: Request) -> Plan:
         lockstep=engine.joint_forward,
         batch_invariant=invariant,
         ranks_per_call=ranks,
+        width_multiple=batch.width_multiple,
     )
     rows = [row._replace(trains=not (idle and idle[row.number])) for row in rows]
     return Plan(rows, policy, keep_padding is not None, rows_stay)

@@ -1,17 +1,23 @@
 """Builds the inputs of one model call: a packed row, or a padded batch."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from replacements._distributed.ulysses import Split
+from replacements._model import checkpoints
+from replacements._model.inspected import Inspected
+from replacements._model.scopes import without_cudnn_attention
 from replacements._packing.attention import KVCache, packed_attention
 from replacements._packing.prefix_tree import PrefixTree
 from replacements._scoring.request import Request
 from replacements._scoring.schedule import Call
+from replacements._step_aside import why_not
 
 
 class ModelInputs(NamedTuple):
@@ -70,10 +76,33 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool) -> Model
     if not keep_padding:
         shift = (attended.cumsum(1) == 0).sum(1).clamp(max=prompt_width - 1)
         ends = (attended * torch.arange(1, width + 1, device=rows.device)).amax(1)
-        length = max(int((ends - shift).max()), 1)
-    order = (torch.arange(length, device=rows.device) + shift.unsqueeze(1)) % width
-    inputs = {"input_ids": input_ids.gather(1, order), "attention_mask": attention_mask.gather(1, order)}
-    inputs |= {name: types[rows].gather(1, order) for name, types in batch.extras.token_types.items()}
+        length = _safe_width(request, max(int((ends - shift).max()), 1))
+    order = (torch.arange(min(length, width), device=rows.device) + shift.unsqueeze(1)) % width
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+    inputs |= {name: types[rows] for name, types in batch.extras.token_types.items()}
+    inputs = {name: values.gather(1, order) for name, values in inputs.items()}
+    if length > width:
+        inputs = {name: pad(values, (0, length - width)) for name, values in inputs.items()}
     inputs |= batch.extras.images_of(numbers)
     positions = prompt_width - 1 + column - shift[row] - length
-    return ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column)
+    # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.
+    repeats = len(numbers) == batch.batch_size and (keep_padding or batch.width_multiple > 1)
+    scope = nullcontext() if repeats else _without_plans(request.inspected)
+    return ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, scope)
+
+
+def _safe_width(request: Request, longest: int) -> int:
+    batch = request.batch
+    length = min(longest + -longest % batch.width_multiple, batch.input_ids.size(1))
+    # Before torch 2.14.1, the memory-efficient kernel misreads the mask at a length of 32n + 1, given one key head.
+    return length + (length % 32 == 1 and length > 1 and request.inspected.attention == "sdpa")
+
+
+@contextmanager
+def _without_plans(inspected: Inspected) -> Iterator[None]:
+    """A checkpoint that we cannot reach would recompute with another kernel, so it keeps cuDNN."""
+    if inspected.attention != "sdpa" or why_not(lambda: checkpoints.require_known(inspected.modules)):
+        yield
+        return
+    with without_cudnn_attention(), checkpoints.recomputing_within(inspected.modules, without_cudnn_attention):
+        yield

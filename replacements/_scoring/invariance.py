@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from replacements._model.inspected import once
-from replacements._model.swap import probe_tokens, probing, with_gradient
+from replacements._model.probing import probe_tokens, probing, with_gradient
 from replacements._ops.backends import choice
 from replacements._ops.head import products
 from replacements._scoring.execute import execute
@@ -45,4 +44,4 @@ def require_invariance(request: Request, plan: Plan) -> None:
         if not torch.equal(alone, in_company):
             raise StepAside(f"on {device}, the model does not give a row the same bits twice")
 
-    once(model, ("invariance", backend.name, request.inspected.attention, plan.policy.layout, model.training), prove)
+    request.inspected.findings.once(("invariance", backend.name, plan.policy.layout), prove)

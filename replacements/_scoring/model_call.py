@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.ulysses import Split
-from replacements._model.head import head_replaced, runs_in_float32
+from replacements._model.head import head_replaced, runs_in_float32, vocabulary_of
 from replacements._model.inspected import FusedHead, takes
 from replacements._model.own_head import OwnHead
 from replacements._model.swap import without_rotary_offsets
@@ -61,7 +61,7 @@ def _own_slice(request: Request, whole: ModelInputs, split: Split, through_engin
 
 def _fused(request: Request, inputs: ModelInputs, forward: _Forward, head: FusedHead) -> Any:
     linear, rule = head
-    check_targets(inputs.targets, linear.out_features)
+    check_targets(inputs.targets, vocabulary_of(linear))
     activation = checked_activation(rule.scale, rule.softcap, request.temperature)
     in_float32, support = runs_in_float32(linear), request.batch.support
 

@@ -9,10 +9,12 @@ from torch.utils.checkpoint import checkpoint
 from patcher import _flags
 from replacements._model.own_head import OwnHead
 from replacements._model.swap import Snapshot, swapped
-from replacements._ops.selected.api import score_logits
+from replacements._ops.backends.base import FLOAT_DTYPES
+from replacements._ops.head.api import check_targets, checked_activation
+from replacements._ops.selected.function import score_positions
 
-# Each chunk reads the whole weight, so it is far larger than a CPU's tile.
-_CHUNK_MB = 128
+# Each chunk reads the whole weight, so it is far larger than a tile. A GPU needs a thousand tokens to hide that.
+_CPU_CHUNK_MB, _ACCELERATOR_CHUNK_MB = 128, 640
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -20,7 +22,10 @@ def score_in_chunks(
     model: nn.Module, head: OwnHead, states: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropies, for at least one state."""
-    size = max(1, int((_flags.current().chunk_mb or _CHUNK_MB) * 2**20) // (4 * head.vocabulary))
+    megabytes = _flags.current().chunk_mb or (_CPU_CHUNK_MB if states.is_cpu else _ACCELERATOR_CHUNK_MB)
+    size = max(1, int(megabytes * 2**20) // (4 * head.vocabulary))
+    check_targets(targets, head.vocabulary)  # Once, since the host has to wait for it.
+    scale = checked_activation(1.0, None, temperature).outer
     modules = head.modules(model) if torch.is_grad_enabled() else []
     sums = _float32_sums(modules) if len(states) > size else {}
     first_time = Snapshot([])
@@ -31,7 +36,9 @@ def score_in_chunks(
         summing = ((owner, _summing(owner, own_sums)) for owner, own_sums in sums.items())
         with first_time.restored(), swapped("_parameters", summing):
             logits = head.logits(model, states)
-        return score_logits(logits, targets, temperature)
+        logits = logits if logits.dtype in FLOAT_DTYPES else logits.float()
+        every = torch.arange(len(logits), device=logits.device)
+        return score_positions(logits.resolve_neg(), every, targets.to(logits.device), scale)
 
     parts = [
         checkpoint(score, *chunk, use_reentrant=False) if torch.is_grad_enabled() else score(*chunk)
@@ -42,41 +49,58 @@ def score_in_chunks(
     return logprobs, entropy
 
 
-def _float32_sums(owners: list[nn.Module]) -> dict[nn.Module, dict[str, Tensor]]:
-    """For each half-precision parameter that trains, a float32 tensor where the chunks' gradients add up."""
-    sums: dict[nn.Module, dict[str, Tensor]] = {}
+class _Total:
+    """Where the chunks' gradients of one half-precision parameter add up, in float32 and in place."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.gradients: list[Tensor] = []
+        """Holds the sum while a backward pass runs."""
+        self.link: Tensor = _Sum.apply(parameter, self.gradients)  # type: ignore[no-untyped-call]
+
+    def stand_in(self, parameter: Tensor) -> Tensor:
+        values: Tensor = _Share.apply(parameter.detach(), self.link, self.gradients)  # type: ignore[no-untyped-call]
+        return values
+
+
+def _float32_sums(owners: list[nn.Module]) -> dict[nn.Module, dict[str, _Total]]:
+    sums: dict[nn.Module, dict[str, _Total]] = {}
     for owner in owners:
         for name, parameter in owner._parameters.items():
             if parameter is not None and parameter.requires_grad and parameter.dtype in _HALVES:
-                sums.setdefault(owner, {})[name] = _Sum.apply(parameter)  # type: ignore[no-untyped-call]
+                sums.setdefault(owner, {})[name] = _Total(parameter)
     return sums
 
 
-def _summing(owner: Any, sums: dict[str, Tensor]) -> dict[str, Any]:
+def _summing(owner: Any, sums: dict[str, _Total]) -> dict[str, Any]:
     parameters: dict[str, Any] = owner._parameters
-    shares = {name: _Share.apply(parameters[name].detach(), total) for name, total in sums.items()}  # type: ignore[no-untyped-call]
-    return parameters | shares
+    return parameters | {name: total.stand_in(parameters[name]) for name, total in sums.items()}
 
 
 class _Sum(torch.autograd.Function):
-    """Shaped like the parameter, without taking memory. Its gradient goes to the parameter."""
+    """Gives a scalar that every chunk depends on. So its backward pass runs after theirs, and hands on the sum."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        return parameter.new_zeros((), dtype=torch.float32).expand_as(parameter)
+    def forward(ctx: Any, parameter: Tensor, gradients: list[Tensor]) -> Tensor:
+        ctx.gradients = gradients
+        return parameter.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.gradients.pop() if ctx.gradients else None, None
 
 
 class _Share(torch.autograd.Function):
-    """The parameter's values. Their gradient goes to the sum."""
+    """The parameter's values. Their gradient is added to the sum."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, total: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor, link: Tensor, gradients: list[Tensor]) -> Tensor:
+        ctx.gradients = gradients
         return values.view_as(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient.float()
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        if ctx.gradients:
+            ctx.gradients[0].add_(gradient)
+        else:
+            ctx.gradients.append(gradient.float())
+        return None, gradient.new_zeros(()), None

@@ -21,6 +21,8 @@ class Batch(NamedTuple):
     extras: Extras = NO_EXTRAS
     support: Tensor | None = None
     """For each completion position, the tokens that the sampler could have drawn there."""
+    width_multiple: int = 1
+    """TRL's `pad_to_multiple_of`, which keeps the shapes few."""
 
 
 class Request(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from replacements._model.inspected import once
-from replacements._model.swap import probe_tokens, probing
+from replacements._model.inspected import Inspected
+from replacements._model.probing import probe_tokens, probing
 from replacements._step_aside import StepAside
 
 
@@ -23,8 +23,9 @@ def router_losses(model: Any, logits: Sequence[tuple[Tensor, ...]], masks: list[
     return torch.stack([_mixtrals_loss(model, own, mask.unsqueeze(0)) for own, mask in micro_batches])
 
 
-def require_mixtrals_loss(model: Any, device: torch.device) -> None:
+def require_mixtrals_loss(inspected: Inspected, device: torch.device) -> None:
     """Raises StepAside unless the model's own `aux_loss` is what we compute, and leaves padding out as we do."""
+    model = inspected.model
 
     def prove() -> None:
         with probing(model, device, "a probe of its router's loss"):
@@ -36,7 +37,7 @@ def require_mixtrals_loss(model: Any, device: torch.device) -> None:
             if not torch.allclose(output.aux_loss.float(), ours.float(), rtol=2e-6, atol=0):
                 raise StepAside("the model's router has a loss of its own kind")
 
-    once(model, "router loss", prove)
+    inspected.findings.once("router loss", prove)
 
 
 def _mixtrals_loss(model: Any, layers: tuple[Tensor, ...], mask: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from patcher import _flags
+from replacements._model.head import vocabulary_of
 from replacements._model.inspected import FusedHead, Inspected
 from replacements._ops.backends.base import Activation
 from replacements._step_aside import StepAside
@@ -35,7 +36,7 @@ def logprobs_within(
     """`candidates` is padded with -1. Only those rows of the head's weight are multiplied that some token needs."""
     ordered = candidates.sort(1).values
     repeated = torch.cat([torch.zeros_like(ordered[:, :1], dtype=torch.bool), ordered[:, 1:] == ordered[:, :-1]], 1)
-    known = (ordered >= 0) & (ordered < head.out_features)
+    known = (ordered >= 0) & (ordered < vocabulary_of(head))
     rivals = known & ~repeated & (ordered != targets[:, None])
     ids, columns = torch.cat([targets[:, None], ordered.where(rivals, targets[:, None])], 1).unique(return_inverse=True)
     # In float32, where the chunks' gradients add up.

@@ -53,6 +53,8 @@ class Policy(NamedTuple):
     """No row shares a call, so that every operator sees shapes that depend on the row alone."""
     ranks_per_call: int = 1
     """Under sequence parallelism, the ranks that share out each call's tokens."""
+    width_multiple: int = 1
+    """A padded call's width is rounded up to this."""
 
 
 class Chunk(NamedTuple):
@@ -79,13 +81,16 @@ class _Size:
     """The tokens that some rows take in one call, and those that they would take without sharing."""
 
     def __init__(self, policy: Policy, rows: Sequence[Row] = ()) -> None:
-        self._layout, self._tree = policy.layout, TreeSize()
+        self._layout, self._multiple, self._tree = policy.layout, policy.width_multiple, TreeSize()
         self._rows = self._longest = self.unshared = self.tokens = 0
         self.add(rows)
 
     def add(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            self._rows, self._longest = self._rows + 1, max(self._longest, len(row.tokens))
+            self._rows, self._longest = (
+                self._rows + 1,
+                max(self._longest, len(row.tokens) + -len(row.tokens) % self._multiple),
+            )
             self.unshared = self._rows * self._longest if self._layout == "padded" else self.unshared + len(row.tokens)
             if self._layout == "shared":
                 self._tree.add(row.tokens)

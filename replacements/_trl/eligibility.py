@@ -40,13 +40,14 @@ def inspect_for(trainer: Trainer, model: nn.Module, device: torch.device, option
 
 def _inspect(trainer: Trainer, model: nn.Module, device: torch.device) -> Inspected:
     refuse(release.rival(trainer))
+    owner = state_of(trainer).number
     # All passes are ours, or none: where TRL's scores are wrong, a ratio of ours to theirs would not be 1.
     for other in (trainer.model_wrapped, trainer.ref_model):
         if other is not None and other is not model:
-            check_head(other, device, engine_of(model))
-    inspected = inspect_model(model, device)
+            check_head(other, device, engine_of(model), owner)
+    inspected = inspect_model(model, device, owner)
     if getattr(trainer, "aux_loss_enabled", False) and release.router_loss_is_the_models_own(trainer):
-        require_mixtrals_loss(inspected.model, device)
+        require_mixtrals_loss(inspected, device)
     if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
         return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
     return inspected

@@ -17,8 +17,9 @@ from replacements._distributed.agreement import agreed_by_all, largest
 from replacements._distributed.engine import engine_of
 from replacements._distributed.ulysses import gathered
 from replacements._model.modules import Modules
+from replacements._model.noise import TOKEN_TYPES
 from replacements._model.swap import swapped
-from replacements._scoring import extras, features, schedule
+from replacements._scoring import features, schedule
 from replacements._scoring.features import Plan
 from replacements._scoring.request import Request
 from replacements._scoring.sampling_masks import SAMPLING_MASK
@@ -91,7 +92,7 @@ class _Step:
         self._budget = features.decide("merging", lambda: agreed_by_all(merge))
 
     def _planned(self) -> tuple[Request, Plan]:
-        optional = {name: self._stacked.get(name) for name in (*extras.TOKEN_TYPES, SAMPLING_MASK)}
+        optional = {name: self._stacked.get(name) for name in (*TOKEN_TYPES, SAMPLING_MASK)}
         optional[ROUTER_LOSS] = getattr(self._trainer, "aux_loss_enabled", False)
         arguments = Arguments.of(self._model, self._stacked, self._size, optional)
         try:

@@ -19,12 +19,13 @@ class Trainer(Protocol):
     loss_type: str
     importance_sampling_level: str
     tools: object
-    # The types of these five belong to transformers and accelerate, and change between their releases.
+    # The types of these six belong to transformers and accelerate, and change between their releases.
     accelerator: Any
     args: Any
     callback_handler: Any
     control: Any
     optimizer: Any
+    state: Any
     _step: int
     _train_batch_size: int
     _buffered_inputs: list[Inputs]

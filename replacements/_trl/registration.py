@@ -6,6 +6,7 @@ from typing import Any
 
 from patcher import _flags
 from patcher._startup_line import log_startup_line
+from replacements._distributed.agreement import alone
 from replacements._model.swap import swapped
 from replacements._trl import generation_batch, savings, sequence_parallel, window
 from replacements._trl.protocol import Trainer
@@ -45,14 +46,23 @@ def _wrap(trainer_class: Any, name: str, around: Callable[..., Any]) -> None:
 
 def _train(trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with swapped("window", [(state_of(trainer), Window())]):
-        return train(*args, **kwargs)
+        interrupted = False
+        try:
+            return train(*args, **kwargs)
+        except (KeyboardInterrupt, SystemExit):
+            interrupted = True  # The user must not have to wait for a backward pass.
+            raise
+        finally:
+            if alone() and not interrupted:  # Other ranks may not have stopped here.
+                window.close(trainer)
 
 
 def _begin(trainer: Trainer, get_batch_samples: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The trainer fetches one window's batches at a time, so this is its true length, at an epoch's end too."""
+    owed_loss = window.close(trainer)
     result = get_batch_samples(*args, **kwargs)
     if (state := state_of(trainer)).window is not None:
-        state.window = Window(len(result[0]))
+        state.window = Window(len(result[0]), owed_loss=owed_loss, run=trainer.state)
     return result
 
 
@@ -65,6 +75,8 @@ def _step(trainer: Trainer, training_step: Callable[..., Any], /, model: Any, *a
         with savings.counted(trainer):
             loss = training_step(model, *args, **kwargs)
     state.window.remaining -= 1
+    if state.window.owed_loss is not None:
+        loss, state.window.owed_loss = loss + state.window.owed_loss, None
     # By the first backward pass, each feature has decided.
     if not (state.window.waiting or state.announced or _flags.current().leave_trl_untouched):
         state.announced = True

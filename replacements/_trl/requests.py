@@ -79,9 +79,10 @@ def make_request(trainer: Trainer, arguments: Arguments, loss_inputs: Inputs | s
     with_router_loss, chunk = bool(optional.get(ROUTER_LOSS)), state_of(trainer).chunk
     # Under batch invariance a row must take the same route in every pass, those without the router's loss too.
     routed = with_router_loss or (_flags.current().batch_invariant and getattr(trainer, "aux_loss_enabled", False))
+    multiple = 1 if _flags.current().batch_invariant else getattr(trainer, "pad_to_multiple_of", None) or 1
     return Request(
         inspected,
-        Batch(input_ids, attention_mask, width, batch_size, others, support),
+        Batch(input_ids, attention_mask, width, batch_size, others, support, multiple),
         temperature,
         entropy_will_train,
         with_router_loss,

@@ -1,10 +1,12 @@
 """All that we remember about one trainer. It is kept on the trainer, and reaches no checkpoint."""
 
+import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules
@@ -32,10 +34,20 @@ class Window:
     """Whether a micro-batch may wait for later ones. The first micro-step decides."""
     modules: Modules | None = None
     waiting: list[MicroBatch] = field(default_factory=list)
+    first_step: int = 0
+    """The trainer's `_step` before the first of them was prepared."""
+    catch_up: Callable[[], Tensor] | None = None
+    """Trains the waiting micro-batches, should their last micro-step never come. Gives their loss."""
+    owed_loss: Tensor | None = None
+    """That of micro-batches which were caught up on. The next micro-step hands it to the trainer."""
+    run: object = None
+    """The trainer's `state`, which is a new one whenever its loop starts again."""
 
 
 @dataclass
 class State:
+    number: int = field(default_factory=itertools.count().__next__)
+    """A new trainer probes the model again, whatever was done to it in between."""
     window: Window | None = None
     """Set while `train` runs."""
     in_step: bool = False

@@ -7,6 +7,7 @@ when a micro-batch trains, and the scheduler gets to see them all at once.
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from patcher import _flags, _status
 from replacements._distributed.agreement import agreed_by_all
 from replacements._model.modules import Modules
+from replacements._model.swap import swapped
 from replacements._step_aside import refuse, why_not
-from replacements._trl import loss_terms, merging, release
+from replacements._trl import loss_terms, merging, release, savings
 from replacements._trl.overrides import LOOP_METHODS, LOSS_METHODS, require_stock
 from replacements._trl.protocol import Inputs, Trainer
 from replacements._trl.state import MicroBatch, Window, state_of
@@ -37,17 +39,44 @@ def micro_step(
         return training_step(model, inputs, *args, **kwargs)
 
     if not window.waiting:  # As `training_step` begins, since generation has to see it.
+        window.first_step = trainer._step
         if window.modules is None or not all(module.training for module in window.modules.all):
             model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
     prepared = trainer._prepare_inputs(inputs)
     window.waiting.append(MicroBatch(prepared, trainer._step))
+    step = functools.partial(training_step, model, inputs, *args, **kwargs)
+    window.catch_up = functools.partial(_train_waiting, trainer, window, model, step)
     if window.may_wait and window.remaining > 1 and _next_micro_step_continues(trainer, prepared):
         return torch.zeros((), device=trainer.args.device)
-    waiting, window.waiting = window.waiting, []
-    step = functools.partial(training_step, model, inputs, *args, **kwargs)
-    return merging.train_on(trainer, model, waiting, step, may_rearrange=window.may_wait)
+    return window.catch_up()
+
+
+def _train_waiting(trainer: Trainer, window: Window, model: nn.Module, step: Callable[[], Tensor]) -> Tensor:
+    waiting, window.waiting, window.catch_up = window.waiting, [], None
+    with ExitStack() as on_failure:
+        if len(waiting) > 1:  # Another call of `train` carries on from `_step`, and must not pass over any of them.
+            on_failure.callback(setattr, trainer, "_step", window.first_step)
+        loss = merging.train_on(trainer, model, waiting, step, may_rearrange=bool(window.may_wait))
+        on_failure.pop_all()
+    return loss
+
+
+def close(trainer: Trainer) -> Tensor | None:
+    """Trains what still waits, since stock TRL would have its gradients by now. Gives any loss not yet handed on.
+
+    A stop that was asked for in time needs none of this. A signal handler or an exception can come at any moment.
+    """
+    state = state_of(trainer)
+    window = state.window
+    if window is None or window.run is not trainer.state:  # A loop that starts again drops all gradients.
+        return None
+    if window.catch_up is None:
+        return window.owed_loss
+    trainer.model.train()  # An evaluation may have come between.
+    with swapped("in_step", [(state, True)]), savings.counted(trainer):
+        return window.catch_up()
 
 
 def _next_micro_step_continues(trainer: Trainer, prepared: Inputs) -> bool:

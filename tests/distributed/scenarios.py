@@ -1,7 +1,10 @@
 """What each engine is compared with stock TRL on. The ranks always differ in prompts, lengths and rewards."""
 
+import functools
+
 import torch
 
+from tests.features.test_probes import the_batchs_mean, with_branch
 from tests.features.test_training import ADAMW, ONE_AT_A_TIME
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT
 from tests.support.training import Scenario
@@ -95,6 +98,23 @@ def first_rank_has_a_callback(trainer):
         trainer.add_callback(Watch())
 
 
+def first_rank_changes_its_model(trainer):
+    """A logging tool hooks a layer after the first step. From the third, no rank may run a probe."""
+    from transformers import TrainerCallback
+
+    class Change(TrainerCallback):
+        def on_step_end(self, args, state, control, **ignored):
+            if state.global_step == 1 and trainer.accelerator.process_index == 0:
+                trainer.model.model.layers[0].mlp.register_forward_hook(lambda *ignored: None)
+
+    def forbid_probes(embedding, arguments):
+        if trainer.state.global_step >= 2 and not embedding.training:
+            raise SystemError("a warm step ran a probe")
+
+    trainer.add_callback(Change())
+    trainer.model.get_input_embeddings().register_forward_pre_hook(forbid_probes)
+
+
 def hook_the_head(trainer):
     trainer.model.get_output_embeddings().register_forward_hook(lambda *ignored: None)
 
@@ -134,6 +154,7 @@ EVERY_FEATURE = {
     "tied, batch 1": Scenario(ONE_AT_A_TIME | NON_REENTRANT | _ONE_STEP, model=TIED),
     "lora, tied": Scenario(_REENTRANT_UNDER_DDP | {"temperature": 0.7}, model=TIED, lora=_LORA),
     "nothing to train": _small(ADAMW | {"max_steps": 3}, prompts=12, rewards="distinct", customise=idle_in_turn),
+    "a change on one rank": _small(REENTRANT | {"max_steps": 5}, customise=first_rank_changes_its_model),
     "half idle": _small(NON_REENTRANT, lora=_LORA, rewards="distinct", customise=half_idle),
 }
 WITH_A_REFERENCE = {
@@ -155,6 +176,7 @@ SCENARIOS |= {
     "a probe fails midway": _small(customise=reading_its_mask),
     "watched": _small(_ONE_STEP, customise=first_rank_is_watched),
     "a callback": _small(_ONE_STEP, customise=first_rank_has_a_callback),
+    "a mixing adapter": Scenario(adapt=functools.partial(with_branch, the_batchs_mean)),
     "hooked head": _small(customise=hook_the_head),
     "router loss": _small(_ONE_STEP, family="mixtral"),
     "bfloat16": _small(_ONE_STEP | {"bf16": True}, TIED),

@@ -206,6 +206,12 @@ def test_a_probe_that_fails_inside_the_model_leaves_the_engine_working(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_an_adapter_that_starts_at_zero_and_will_mix_tokens(engine):
+    for patched, stock in runs(engine, "a mixing adapter"):
+        assert_parity(patched, stock, on=set())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_head_that_cannot_be_fused(engine):
     for patched, stock in runs(engine, "hooked head"):
         assert_same_update(patched, stock)

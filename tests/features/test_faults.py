@@ -1,5 +1,6 @@
 """Faults planted in our code must fail the comparisons, and a fault in a step must leave nothing behind."""
 
+import traceback
 from unittest import mock
 
 import pytest
@@ -11,15 +12,19 @@ from tests.parity.scenarios import NON_REENTRANT, REENTRANT
 from tests.scoring.test_models import errors_and_status
 from tests.support import training
 from tests.support.comparing import assert_same_update
-from tests.support.training import Scenario, build_trainer
+from tests.support.training import Scenario, build_trainer, is_training
 from tests.support.worker import NEW
 
 
-def lose_the_prompts_gradient():
+def lose_the_prompts_gradient(even_in_probes=False):
     """Only a token's first copy sends its gradient back."""
     from replacements._packing.gather import _Select
 
+    right = _Select.backward
+
     def backward(ctx, gradient):
+        if not even_in_probes and any(frame.name == "run_trial" for frame in traceback.extract_stack()):
+            return right(ctx, gradient)
         return gradient.new_zeros(ctx.shape).index_copy(0, ctx.indices.flip(0), gradient.flip(0)), None
 
     return mock.patch.object(_Select, "backward", staticmethod(backward))
@@ -94,7 +99,7 @@ def check_an_interrupted_step(scenario, where):
             raise KeyboardInterrupt
 
     def inside(module, arguments):
-        if module.training:
+        if is_training(model):
             interrupt("forward" if torch._C._current_graph_task_id() < 0 else "recomputation")
 
     layer.register_forward_pre_hook(inside)

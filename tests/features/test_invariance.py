@@ -1,6 +1,7 @@
 """`PATCHER_BATCH_INVARIANT`: a row's scores are the same bits in any company."""
 
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -149,8 +150,11 @@ def test_the_update_is_still_stocks(train_both, scenario):
 
 
 def add_noise(trainer):
+    """As atomic sums on a GPU would, without a draw that could be seen."""
+    calls = itertools.count()
+
     def in_training(module, arguments, output):
-        return output * (1 + 1e-6 * torch.rand_like(output) * module.training)
+        return output * (1 + 1e-6 * (next(calls) % 7) * module.training)
 
     trainer.model.model.norm.register_forward_hook(in_training)
 

@@ -14,7 +14,7 @@ from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT, SCENARIOS
 from tests.support import training
 from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
-from tests.support.training import Scenario
+from tests.support.training import Scenario, is_training
 from tests.support.worker import NEW, WorkerError
 
 CALLS = "patcher/model_calls"
@@ -151,8 +151,8 @@ class RunsOutOfMemory:
             raise type(self.error)(*self.error.args)
 
         def watch(module, arguments, output):
-            calls.extend([output.size(1)] * module.training)
-            if module.training and len(calls) > self.start and output.size(1) > self.above:
+            calls.extend([output.size(1)] * is_training(trainer.model))
+            if is_training(trainer.model) and len(calls) > self.start and output.size(1) > self.above:
                 if self.where == ("forward" if trainer.model.training and output.requires_grad else "no gradient"):
                     fail()
                 if self.where == "backward" and output.requires_grad:
@@ -231,7 +231,7 @@ def estimated_and_true_bytes(scenario):
     if trainer.args.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     batch = padded([([5 + row] * 50, [7] * 150) for row in range(8)])
-    estimate = costs.bytes_per_token(inspect_model(model, model.device), model.device, 200) * batch[0].numel()
+    estimate = costs.bytes_per_token(inspect_model(model, model.device, None), model.device, 200) * batch[0].numel()
     trainer._get_per_token_logps_and_entropies(model, *batch)  # The probes.
     return estimate, peak_bytes(lambda: trainer._get_per_token_logps_and_entropies(model, *batch)[0].sum().backward())
 
@@ -337,7 +337,7 @@ def inspections_and_module_walks(scenario):
     trainer.train()  # The probes.
     with mock.patch.object(Modules, "__init__", autospec=True, side_effect=Modules.__init__) as walks:
         trainer.train()
-    return walks.call_count
+    return sum(call.kwargs.get("inside_layers", True) for call in walks.call_args_list)
 
 
 def test_the_modules_are_walked_twice_a_step_however_many_calls_it_has(workers):

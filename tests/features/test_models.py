@@ -136,7 +136,7 @@ AS_TRL_PADDED = {
     "layerdrop": (
         NEW,
         Scenario(family="opt", model={"layerdrop": 0.3, "dropout": 0.0}, prompt_lengths=(4, 4)),
-        "LayerDrop",
+        "OPTDecoder draws noise once for each call",
     ),
     "separate experts": (OLD, Scenario(family="mixtral", model={"num_local_experts": 32}), "zero or absent"),
     "a loss on hidden states": (NEW, Scenario(subclass=reading_hidden_states), "hooks inside the model"),

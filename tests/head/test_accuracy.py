@@ -22,7 +22,10 @@ class TorchWithHalfTiles(TorchBackend):
 BACKENDS = {f"cpu {kernels.name}": (CpuBackend(kernels), "cpu") for kernels in _grpo_kernels.cpu_kernels()}
 BACKENDS |= {"torch": (TorchBackend(), "cpu"), "torch, half tiles": (TorchWithHalfTiles(), "cpu")}
 if torch.cuda.is_available():
+    from replacements._ops.backends.triton_backend import TritonBackend
+
     BACKENDS["cuda"] = (CudaBackend(_grpo_kernels.cuda_kernels()), "cuda")
+    BACKENDS["triton on cuda"] = (TritonBackend(), "cuda")
     BACKENDS["torch on cuda"] = (TorchBackend(), "cuda")
 
 every_backend = pytest.mark.parametrize(("backend", "device"), BACKENDS.values(), ids=BACKENDS)

@@ -42,7 +42,7 @@ def test_a_list_of_features():
         ("PATCHER_DISABLE", "head,1", "comma list"),
         ("PATCHER_DISABLE", ",", "comma list"),
         ("PATCHER_STRICT", "2", "true/false"),
-        ("PATCHER_BACKEND", "triton", "auto, cuda, cpu, torch"),
+        ("PATCHER_BACKEND", "tpu", "auto, cuda, cpu, triton, torch"),
         *[("PATCHER_CHUNK_MB", value, "positive number") for value in ("0", "-1", "nan", "inf", "64MB")],
         *[("PATCHER_MAX_TOKENS", value, "whole number of tokens") for value in ("0", "-1", "1.5", "1e4", "8k")],
     ],

@@ -15,7 +15,10 @@ from tests.selected import cases
 CPU_VARIANTS = {f"cpu {kernels.name}": CpuBackend(kernels) for kernels in _grpo_kernels.cpu_kernels()}
 BACKENDS = {name: (backend, "cpu") for name, backend in (CPU_VARIANTS | {"torch": TorchBackend()}).items()}
 if torch.cuda.is_available():
+    from replacements._ops.backends.triton_backend import TritonBackend
+
     BACKENDS["cuda"] = (CudaBackend(_grpo_kernels.cuda_kernels()), "cuda")
+    BACKENDS["triton on cuda"] = (TritonBackend(), "cuda")
     BACKENDS["torch on cuda"] = (TorchBackend(), "cuda")
 
 every_backend = pytest.mark.parametrize(("backend", "device"), BACKENDS.values(), ids=BACKENDS)

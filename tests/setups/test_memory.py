@@ -22,7 +22,7 @@ class Logits(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and result.shape[-1:] == (VOCABULARY,):
-            self.most = max(self.most, result.numel() // VOCABULARY)
+            self.most = max(self.most, min(result.numel(), result.untyped_storage().nbytes() // 4) // VOCABULARY)
         return result
 
 

@@ -51,7 +51,8 @@ OWN_HEADS = {
 def test_an_adapter_on_the_head_gets_every_feature(train_both, name):
     scenario = OWN_HEADS[name]
     patched, stock = train_both(OLD, scenario, **SMALL_CHUNKS)
-    assert "own logits are scored in chunks" in patched.status.features["head"].reason
+    is_fused = "modules_to_save" in scenario.lora
+    assert ("own logits are scored in chunks" in patched.status.features["head"].reason) != is_fused
     assert any(change.abs().max() > 1e-5 for name, change in patched.update.items() if "lm_head" in name)
     assert_parity(patched, stock, on=FEATURES - ({"skipping"} if "beta" in scenario.config else set()))
 
@@ -201,13 +202,13 @@ def test_an_overflow_in_float16_reaches_the_scaler_and_skips_the_step(workers, r
         assert not any(change.any() for change in run.update.values())
 
 
-def train_on_four_bits():
+def train_on_four_bits(compute_dtype):
     import bitsandbytes
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     def quantised(model, seed):
         model.save_pretrained(folder)
-        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
         model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map=training.DEVICE)
         assert isinstance(model.model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit)
         # As on a CPU with AVX-512 BF16, where one call in evaluation mode repacks the weights for inference, for good.
@@ -224,18 +225,23 @@ def train_on_four_bits():
         return training.train(scenario)
 
 
-def test_lora_on_a_base_of_four_bits():
+@pytest.mark.parametrize("compute_dtype", ["float32", "bfloat16"])
+def test_lora_on_a_base_of_four_bits(compute_dtype):
+    """The model is float32, and there is no autocast. Only its quantized layers know that they round."""
     stack = ROOT / ".stacks" / "bitsandbytes"
     assert stack.exists(), "bitsandbytes is not installed: run `make setup`"
     pair = [Worker(NEW, patched, PYTHONPATH=f"{ROOT}{os.pathsep}{stack}") for patched in (True, False)]
     try:
         for worker in pair:
-            worker.start(train_on_four_bits)
+            worker.start(train_on_four_bits, compute_dtype)
         patched, stock = (worker.finish() for worker in pair)
     finally:
         for worker in pair:
             worker.close()
-    assert_parity(patched, stock)
+    if compute_dtype == "float32":
+        assert_parity(patched, stock)
+    assert active_features(patched) >= FEATURES
+    assert relative_error(patched.gradients[0], stock.gradients[0]) < 0.05
 
 
 def test_a_compiled_model_is_left_to_trl(train_both):

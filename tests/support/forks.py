@@ -13,7 +13,7 @@ import traceback
 from packaging.version import Version
 
 from tests.support.stacks import library_folders, trl_folder
-from tests.support.worker import NEW, ROOT, Worker, WorkerError
+from tests.support.worker import NEW, Worker, WorkerError, environment
 
 _LIBRARIES = ("datasets", "libcst.matchers", "peft", "transformers.trainer", "tests.support.training")
 _LIBRARIES += tuple(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral"))
@@ -25,7 +25,7 @@ class Forks:
 
     def _run(self, release, modes, function, *args, trl=None, flags=None):
         """`function(*args)`, patched or not for each of `modes`. `trl` holds an edited copy of the release."""
-        path = os.pathsep.join(map(str, [ROOT, *library_folders(release)]))
+        path = os.pathsep.join([*map(str, library_folders(release)), environment()["PYTHONPATH"]])
         if path not in self._workers:
             interpreted = {"TRITON_INTERPRET": "1"} if Version(release).release[:2] == (1, 15) else {}
             self._workers[path] = Worker(NEW, patched=False, PYTHONPATH=path, **interpreted)

@@ -1,7 +1,9 @@
 """Where each TRL release is installed, and the libraries that it runs on. The Makefile installs them."""
 
+import os
 from pathlib import Path
 
+import pytest
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
@@ -10,14 +12,16 @@ ALL_RELEASES = (ROOT / "requirements" / "trl-releases").read_text().split()
 EARLIER_PATCHES = (ROOT / "requirements" / "trl-earlier-patches").read_text().split()
 
 
-def _installed(name):
+def installed(name):
     folder = ROOT / ".stacks" / name
+    if not folder.exists() and "GRPO_TEST_DEVICE" in os.environ:
+        pytest.skip(f"the GPU check does without {name}")
     assert folder.exists(), f"{folder} is missing: run `make setup`, or `make matrix` for every release"
     return folder
 
 
 def trl_folder(release):
-    return _installed(f"releases/{release}")
+    return installed(f"releases/{release}")
 
 
 def trl_source(release, module="trainer/grpo_trainer"):
@@ -27,10 +31,10 @@ def trl_source(release, module="trainer/grpo_trainer"):
 def library_folders(release):
     """What goes in front of the environment's own libraries."""
     if Version(release) < Version("0.20"):
-        return [_installed("trl-0.16")]
+        return [installed("trl-0.16")]
     if Version(release) < Version("0.29.1"):
-        return [_installed("trl-0.24")]
-    return [_installed("triton")] if release == "1.15.0" else []
+        return [installed("trl-0.24")]
+    return [installed("triton")] if release == "1.15.0" else []
 
 
 def folders_of(release):

@@ -41,6 +41,8 @@ class Scenario:
     family: str = "llama"
     model: dict = field(default_factory=dict)
     lora: dict | None = None
+    adapt: object = None
+    """A function from the model to the one to train, for anything but plain LoRA."""
     dtype: str = "float32"
     prompts: int = 8
     prompt_lengths: tuple = (1, 9)
@@ -171,7 +173,9 @@ def build_trainer(scenario, output_dir=None):
     if not torch.distributed.is_initialized():
         AcceleratorState._reset_state(reset_partial_state=True)
     folder = tempfile.TemporaryDirectory()
-    config = config_class(output_dir or folder.name, **DEFAULTS | {"seed": scenario.seed} | scenario.config)
+    # On some GPUs TRL would pad to a multiple of 128, and the tests count tokens.
+    unpadded = {"pad_to_multiple_of": None} if "pad_to_multiple_of" in config_class.__dataclass_fields__ else {}
+    config = config_class(output_dir or folder.name, **DEFAULTS | unpadded | {"seed": scenario.seed} | scenario.config)
     dtype = getattr(torch, scenario.dtype)
     model = tiny_model(scenario.family, scenario.seed, **scenario.model)
     if scenario.lora is not None:
@@ -180,7 +184,7 @@ def build_trainer(scenario, output_dir=None):
         if config.beta:  # TRL loads its reference model from here. Other weights give a KL at once.
             tiny_model(scenario.family, scenario.seed + 1, **scenario.model).save_pretrained(folder.name)
             model.config._name_or_path = folder.name
-        model = model.to(dtype)
+        model = scenario.adapt(model.to(dtype)) if scenario.adapt else model.to(dtype)
 
     dataset = _dataset(scenario)
     trainer_class = scenario.subclass(base) if scenario.subclass else base
@@ -230,9 +234,14 @@ def _stock_scoring():
         yield counter
 
 
+def is_training(model):
+    """False in a probe, which runs the embedding in evaluation mode."""
+    return model.get_input_embeddings().training
+
+
 @contextlib.contextmanager
 def counting_tokens(model):
-    """Gives [all tokens, those with a gradient, each call's]. The probes are left out: they run in evaluation mode."""
+    """Gives [all tokens, those with a gradient, each call's]. The probes are left out, as in `is_training`."""
     counts = [0, 0, []]
 
     def count(module, arguments):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import traceback
 import warnings
+from pathlib import Path
 from unittest import mock
 
 from tests.support.stacks import NEW, OLD, ROOT, folders_of
@@ -24,7 +25,9 @@ _TIME_LIMIT = 600
 
 def environment(release=NEW, **variables):
     """This process's environment with no flags but `variables`, on the libraries of `release`."""
-    paths = [ROOT, *folders_of(release)]
+    # Libraries may have come by PYTHONPATH, on a machine without a network. Another release's must not follow.
+    carried = (Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)
+    paths = [ROOT, *folders_of(release), *(each for each in carried if not each.is_relative_to(ROOT / ".stacks"))]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PATCHER_")}
     quiet = {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     return inherited | quiet | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables

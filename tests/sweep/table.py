@@ -21,7 +21,7 @@ def head_of(outcome):
 def row_of(outcome):
     """The cells of the table's row that lists this family."""
     packing, sharing = outcome.features["packing"], outcome.features["sharing"]
-    reasons = [outcome.features["head"].reason.rpartition("since ")[2]]
+    reasons = [outcome.features["head"].reason.partition("dropout draws")[0].rpartition("since ")[2]]
     reasons += [each.reason for each in (packing, sharing) if not each.active and "needs the" not in each.reason]
     # Without the details that would give each family a row of its own.
     reasons = [re.sub(r" \(\w+Error: .*| a transformers\S+,", "", each, flags=re.DOTALL) for each in reasons if each]
@@ -53,5 +53,9 @@ def write(outcomes):
         "|---|---|",
         *(f"| {' '.join(families)} | {reason} |" for reason, families in not_built.items()),
     ]
-    before, _, rest = PAGE.read_text().partition(_START)
-    PAGE.write_text(before + _START + "\n" + "\n".join(lines) + "\n\n" + _END + rest.partition(_END)[2])
+    replace_section(_START, lines)
+
+
+def replace_section(start, lines):
+    before, _, rest = PAGE.read_text().partition(start)
+    PAGE.write_text(before + start + "\n" + "\n".join(lines) + "\n\n" + _END + rest.partition(_END)[2])

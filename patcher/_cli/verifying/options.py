@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import pickle
 import re
+from os.path import isdir, isfile  # Unlike Path's, they answer for a name that is too long, or out of reach.
 from pathlib import Path
 from typing import Any
 
@@ -81,16 +83,16 @@ def job_from(options: argparse.Namespace) -> Job:
 
 
 def _model_and_adapter(name: str) -> tuple[str, str | None]:
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (name and Path(name).is_dir()):
-        raise Stop(Exit.BAD_INPUT, f"{name!r} is neither a folder nor the name of a model")
+    if not re.fullmatch(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?", name) and not isdir(name):
+        raise Stop(Exit.BAD_INPUT, f"{name!r:.200} is neither a folder nor the name of a model")
     config = Path(name, "adapter_config.json")
-    if not config.is_file():
-        if Path(name).is_dir() and not Path(name, "config.json").is_file():
+    if not isfile(config):
+        if isdir(name) and not isfile(Path(name, "config.json")):
             raise Stop(Exit.BAD_INPUT, f"the folder {name} holds no model: it has no config.json")
         return name, None
     try:
         base = json.loads(config.read_bytes())["base_model_name_or_path"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, RecursionError, TypeError) as error:
         raise Stop(Exit.BAD_INPUT, f"{config} names no base model: {error!r}") from None
     if not base:
         raise Stop(Exit.BAD_INPUT, f"{config} names no base model")
@@ -108,14 +110,14 @@ def _first_groups(path: str, count: int) -> list[Group]:
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|xpu|npu|hpu|cuda(:[0-9]+)?", text):
+    if not re.fullmatch(r"auto|cpu|mps|xpu|npu|hpu|cuda(:[0-9]{1,3})?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as cpu, cuda or cuda:1")
     return text
 
 
 def _count(text: str) -> int:
-    if not re.fullmatch("[0-9]+", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    if not re.fullmatch("0*[0-9]{1,6}", text):
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not a whole number below a million")
     return int(text)
 
 
@@ -132,6 +134,10 @@ def _setting(text: str) -> tuple[str, Any]:
     if name in _OUR_SETTINGS:
         raise argparse.ArgumentTypeError(f"verify sets {name} itself")
     try:
-        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        parsed = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        pickle.dumps([[[parsed]]])  # As it will travel to a trial.
     except ValueError:
         return name, value
+    except RecursionError:
+        raise argparse.ArgumentTypeError(f"the value of {name} is nested too deeply") from None
+    return name, parsed

@@ -4,7 +4,9 @@ import torch
 
 from replacements._ops.backends import self_check
 from replacements._ops.backends.compiled import CudaBackend
+from replacements._ops.out_of_memory import is_out_of_memory
 
+FAILED_SELF_CHECK = "the CUDA kernels failed their self-check"
 # Without the flag pip would install the wheel that it built last time.
 _REINSTALL = "reinstall grpo-patcher (pip install --no-cache-dir --force-reinstall --no-deps)"
 _OLD_DRIVER = ("cudaErrorInsufficientDriver", "cudaErrorCallRequiresNewerDriver")
@@ -28,6 +30,8 @@ def objection(backend: CudaBackend, device: torch.device, build: str) -> str | N
     """Why `backend` must not run on `device`, or None."""
     with backend.running_on(device):
         error = backend.kernels.obstacle()
+    if error == "cudaErrorMemoryAllocation":
+        raise torch.OutOfMemoryError(f"{device} has no memory left to load grpo-patcher's CUDA kernels into")
     if error in _OLD_DRIVER:
         return (
             f"the NVIDIA driver is too old for the CUDA kernels ({error}; built with {build}). Update the driver, "
@@ -43,7 +47,7 @@ def objection(backend: CudaBackend, device: torch.device, build: str) -> str | N
     if problem is None:
         return None
     return (
-        f"the CUDA kernels failed their self-check ({problem}; built with {build}). Please report this. To try "
+        f"{FAILED_SELF_CHECK} ({problem}; built with {build}). Please report this. To try "
         f"another nvcc, set CUDACXX and {_REINSTALL}. PATCHER_BACKEND=torch does without the kernels"
     )
 
@@ -51,7 +55,7 @@ def objection(backend: CudaBackend, device: torch.device, build: str) -> str | N
 def _self_check_problem(backend: CudaBackend, device: torch.device) -> str | None:
     try:
         return self_check.disagreement(backend, device)
-    except torch.OutOfMemoryError:
-        raise  # It says nothing about the kernels, so it must not be remembered against them.
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return str(error)

@@ -1,6 +1,6 @@
 """`linear_logprobs`: checks its arguments, and leaves out the masked tokens."""
 
-import math
+import sys
 from numbers import Real
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from patcher import _flags
 from replacements._ops.backends.base import FLOAT_DTYPES, Activation
+from replacements._ops.derivatives import require_plain_autograd
 from replacements._ops.head.function import score_tokens
 
 IGNORED_TARGET = -100
@@ -48,6 +49,7 @@ def linear_logprobs(
         `.logprobs` and `.entropy` (None unless asked for): float32, shaped like `targets`.
     """
     _check_tensors(hidden, weight, targets, bias, mask)
+    require_plain_autograd(hidden, weight, bias)
     activation = checked_activation(logit_scale, softcap, temperature)
     flat_targets = targets.reshape(-1).long()
     scored = flat_targets != IGNORED_TARGET
@@ -126,7 +128,7 @@ def checked_activation(logit_scale: float, softcap: float | None, temperature: f
     for name, value in ({"logit_scale": logit_scale} | positive).items():
         if not isinstance(value, Real):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-        if not math.isfinite(value):
+        if not abs(value) <= sys.float_info.max:  # Unlike `isfinite`, this takes an integer of any size.
             raise ValueError(f"{name} must be finite, not {value}")
         if name in positive and value <= 0:
             raise ValueError(f"{name} must be positive, not {value}")

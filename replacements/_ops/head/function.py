@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from replacements._ops.backends import choice
 from replacements._ops.backends.base import SMALLEST_GAP, Activation, Backend, RowScores, row_gradients
+from replacements._ops.derivatives import first_order_only, require_plain_autograd
 from replacements._ops.head import products
 from replacements._ops.head.tiling import Tiling
 
@@ -44,9 +44,12 @@ def score_tokens(
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     keep_direction = torch.is_grad_enabled() and hidden.requires_grad and frozen and not entropy_will_train
     settings = _Settings(backend, backend.tile_dtype(dtype, device), activation, keep_direction)
+    count = len(hidden)
+    if filler := -count % products.row_multiple(device, settings.dtype):
+        hidden, targets = (torch.cat([each, each[-1:].expand(filler, *each.shape[1:])]) for each in (hidden, targets))
     with torch.autocast(device.type, enabled=False):
         logprobs, entropy = _Head.apply(hidden, weight, bias, targets, settings)  # type: ignore[no-untyped-call]
-    return logprobs, entropy
+    return (logprobs[:count], entropy[:count]) if filler else (logprobs, entropy)
 
 
 class _Head(torch.autograd.Function):
@@ -76,22 +79,36 @@ class _Head(torch.autograd.Function):
         return result.logprobs, result.entropy
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, direction, *saved = ctx.saved_tensors
-        if direction is not None and grad_entropy is None and grad_logprobs is not None:
-            return (direction * grad_logprobs.unsqueeze(1)).to(hidden.dtype), None, None, None, None
+        require_plain_autograd(grad_logprobs, grad_entropy)
+        saved = ctx.saved_tensors
+        gradients = _gradients(saved, ctx.settings, ctx.needs_input_grad[:3], grad_logprobs, grad_entropy)
+        return *(first_order_only(each, (*saved[:3], grad_logprobs, grad_entropy)) for each in gradients), None, None
 
-        backend, dtype, activation, _ = ctx.settings
-        gradients = row_gradients(RowScores(*saved), grad_logprobs, grad_entropy, activation.inner * activation.outer)
-        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32) if needs_hidden else None
-        grad_weight = weight.new_empty(weight.shape) if needs_weight else None
-        grad_bias = bias.new_zeros(bias.shape, dtype=torch.float32) if needs_bias else None
-        with torch.autocast(hidden.device.type, enabled=False):
-            tiling = Tiling(backend, dtype, hidden, weight, bias, targets, activation)
-            _recompute(backend, tiling, gradients, grad_hidden, grad_weight, grad_bias)
-        return grad_hidden, grad_weight, grad_bias, None, None
+
+@torch.no_grad()
+def _gradients(
+    saved: tuple[Any, ...],
+    settings: _Settings,
+    needs: tuple[bool, ...],
+    grad_logprobs: Tensor | None,
+    grad_entropy: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """Those of the hidden states, the weight and the bias."""
+    hidden, weight, bias, targets, direction, *scores = saved
+    if direction is not None and grad_entropy is None and grad_logprobs is not None:
+        return (direction * grad_logprobs.unsqueeze(1)).to(hidden.dtype), None, None
+
+    backend, dtype, activation, _ = settings
+    gradients = row_gradients(RowScores(*scores), grad_logprobs, grad_entropy, activation.inner * activation.outer)
+    needs_hidden, needs_weight, needs_bias = needs
+    grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32) if needs_hidden else None
+    grad_weight = weight.new_empty(weight.shape) if needs_weight else None
+    grad_bias = bias.new_zeros(bias.shape, dtype=torch.float32) if needs_bias else None
+    with torch.autocast(hidden.device.type, enabled=False):
+        tiling = Tiling(backend, dtype, hidden, weight, bias, targets, activation)
+        _recompute(backend, tiling, gradients, grad_hidden, grad_weight, grad_bias)
+    return grad_hidden, grad_weight, grad_bias
 
 
 def _finish(sums: Tensor, activation: Activation) -> RowScores:

@@ -1,10 +1,21 @@
 """The head's matrix products, each by the fastest route that torch has."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from replacements._ops.out_of_memory import is_out_of_memory
+
+_ONEDNN_ROWS = 32
+
+
+def row_multiple(device: torch.device, dtype: torch.dtype) -> int:
+    """oneDNN compiles and keeps a kernel for each shape, so it must see few. Tiles have a multiple of this in rows."""
+    return _ONEDNN_ROWS if device.type == "cpu" and dtype == torch.float32 and onednn_is_faster() else 1
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -29,10 +40,29 @@ def accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool = Fals
     if _goes_to_onednn(left):
         product = _onednn_linear(left, right.T)
         total.copy_(product) if first else total.add_(product)
-    elif left.dtype != torch.float32 and left.is_cuda and _has_widening_product(left.device, left.dtype):
+    elif left.dtype != torch.float32 and not left.is_cpu and _has_widening_product(left.device, left.dtype):
         torch.addmm(total, left, right, beta=beta, out_dtype=torch.float32, out=total)
     else:
-        torch.addmm(total, left.float(), right.float(), beta=beta, out=total)
+        # TF32 has every digit of a half-precision number, and is eight times as fast as float32.
+        with nullcontext() if left.dtype == torch.float32 else _tf32(left.device):
+            torch.addmm(total, left.float(), right.float(), beta=beta, out=total)
+
+
+@contextmanager
+def _tf32(device: torch.device) -> Iterator[None]:
+    """From torch 2.9 it is an error to mix the two ways to set it."""
+    settings = {"cuda": torch.backends.cuda.matmul, "xpu": torch.backends.mkldnn}.get(device.type)
+    newer = device.type == "cuda" and hasattr(settings, "fp32_precision")
+    name, on = ("fp32_precision", "tf32") if newer else ("allow_tf32", True)
+    before = getattr(settings, name, None)
+    if before in (None, on):
+        yield
+        return
+    setattr(settings, name, on)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)
 
 
 @functools.cache
@@ -42,9 +72,9 @@ def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
     total = torch.full((8, 8), 2.0**-12, dtype=torch.float32, device=device)
     try:
         torch.addmm(total, ones, ones, out_dtype=torch.float32, out=total)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         return False
     return bool((total == 8 + 2.0**-12).all())
 

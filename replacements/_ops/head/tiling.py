@@ -17,14 +17,15 @@ _CPU_COLUMNS = 2048
 _COLUMN_MULTIPLE = 64
 
 
-def tile_shape(tokens: int, vocabulary: int, capacity: int, max_columns: int) -> tuple[int, int]:
-    """The rows and columns of a tile of at most `capacity` elements."""
+def tile_shape(tokens: int, vocabulary: int, capacity: int, max_columns: int, row_multiple: int = 1) -> tuple[int, int]:
+    """The rows and columns of a tile of at most `capacity` elements. `tokens` is a multiple of `row_multiple`."""
     # Wide rather than square: a row's sums and direction are touched once for each tile across.
     columns = min(vocabulary, max_columns, capacity, max(2 * math.isqrt(capacity), capacity // max(tokens, 1)))
     if _COLUMN_MULTIPLE < columns < vocabulary:
         columns -= columns % _COLUMN_MULTIPLE
-    passes = max(1, math.ceil(tokens / (capacity // columns)))
-    return max(1, math.ceil(tokens / passes)), columns
+    step = row_multiple if row_multiple <= capacity // columns else 1
+    passes = max(1, math.ceil(tokens / (capacity // columns // step * step)))
+    return max(1, math.ceil(tokens / passes / step) * step), columns
 
 
 class Tiling:
@@ -50,7 +51,8 @@ class Tiling:
         megabytes = _flags.current().chunk_mb or (_CPU_TILE_MB if on_cpu else _ACCELERATOR_TILE_MB)
         capacity = max(1, int(megabytes * 2**20) // dtype.itemsize)
         max_columns = min(backend.max_columns, _CPU_COLUMNS) if on_cpu else backend.max_columns
-        self.rows, self.columns = tile_shape(len(hidden), len(weight), capacity, max_columns)
+        multiple = products.row_multiple(hidden.device, dtype)
+        self.rows, self.columns = tile_shape(len(hidden), len(weight), capacity, max_columns, multiple)
         self._buffer = self.hidden.new_empty(self.rows * self.columns)
 
     def strips(self) -> Iterator[tuple[slice, Tensor]]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from replacements._ops.backends.base import FLOAT_DTYPES
+from replacements._ops.derivatives import require_plain_autograd
 from replacements._ops.head.api import (
     IGNORED_TARGET,
     INTEGER_DTYPES,
@@ -34,6 +35,7 @@ def selected_logprobs(
         `out`, or else a differentiable float32 tensor shaped like `targets`.
     """
     _check_tensors(logits, targets, rows=rows, out=out)
+    require_plain_autograd(logits)
     chosen = torch.arange(targets.numel(), device=targets.device) if rows is None else _distinct(rows, targets.numel())
     if out is None:
         positions, logprobs, _ = _score(logits, targets, chosen, 1.0)

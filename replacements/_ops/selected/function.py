@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from replacements._ops.backends import choice
 from replacements._ops.backends.base import Backend, Rows, RowScores, row_gradients
 from replacements._ops.backends.chunks import row_chunks
+from replacements._ops.derivatives import first_order_only, require_plain_autograd
 
 
 def score_positions(logits: Tensor, positions: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -44,16 +44,17 @@ class _Score(torch.autograd.Function):
         return scores[:, 0].clone(), scores[:, 1].clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        require_plain_autograd(grad_logprobs, grad_entropy)
         logits, positions, targets, scores = ctx.saved_tensors
-        gradients = row_gradients(RowScores(*scores.unbind(1)), grad_logprobs, grad_entropy, ctx.scale)
-        into = logits.new_empty(logits.shape[:-1].numel(), logits.size(-1))
-        if len(positions) < len(into):
-            into.zero_()
-        for chunk, rows in _located(logits, positions, targets, ctx.scale):
-            ctx.backend.differentiate_rows(rows, gradients[chunk], into, positions[chunk])
-        return into.view(logits.shape), None, None, None, None
+        with torch.no_grad():
+            gradients = row_gradients(RowScores(*scores.unbind(1)), grad_logprobs, grad_entropy, ctx.scale)
+            into = logits.new_empty(logits.shape[:-1].numel(), logits.size(-1))
+            if len(positions) < len(into):
+                into.zero_()
+            for chunk, rows in _located(logits, positions, targets, ctx.scale):
+                ctx.backend.differentiate_rows(rows, gradients[chunk], into, positions[chunk])
+        return first_order_only(into.view(logits.shape), (logits, grad_logprobs, grad_entropy)), None, None, None, None
 
 
 def _located(logits: Tensor, positions: Tensor, targets: Tensor, scale: float) -> Iterator[tuple[slice, Rows]]:

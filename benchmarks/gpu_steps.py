@@ -1,0 +1,126 @@
+"""The steps of the GPU check, the most telling first. `benchmarks.gpu_check` runs each in a process of its own."""
+
+import dataclasses
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import budget, floor, head, heads, measure, offline_model, training
+from benchmarks.training_run import LIGER, Setting
+
+ROOT = Path(__file__).parents[1]
+NOT_RUN = 77
+"""A step's exit code if a tool that it needs is missing."""
+_KERNEL_TESTS = ["tests/head/test_accuracy.py", "tests/head/test_against_trl.py", "tests/selected"]
+TRAINING_TESTS = ["tests/parity/test_training.py", "tests/features/test_models.py", "tests/features/test_training.py"]
+TRAINING_TESTS += [f"tests/features/test_{name}.py" for name in ("merging", "invariance", "probes")]
+# Nothing that is about CPUs. Tests of other TRL releases skip, unless those are installed.
+ON_THE_DEVICE = "not 0.24.0 and not cpu and not any_schedule and not bit_for_bit"
+ON_THE_DEVICE += " and not 0_18 and not free_memory and not cost_of_a_token and not flash_kernel"
+_SELF_CHECK = """
+import sys, torch
+from replacements._ops.backends import choice, self_check
+device = torch.device(sys.argv[1])
+sys.exit(self_check.disagreement(choice.backend_for(device), device))
+"""
+
+
+class Steps:
+    def __init__(self, rehearse):
+        self.rehearse = rehearse
+        self.device = "cpu" if rehearse else "cuda"
+        self.has_liger = importlib.util.find_spec("liger_kernel") is not None and not rehearse
+
+    def flash(self):
+        """Parity with stock TRL in half precision, through flash attention."""
+        self._pytest(["tests/parity/test_half_precision.py", "-s"], "bfloat16 and plain" if self.rehearse else "")
+
+    def sanitizer(self):
+        """The kernels' self-check under compute-sanitizer's memcheck, racecheck and synccheck."""
+        # Without torch's pooling, the end of a tensor is the end of an allocation.
+        program = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable, "-c", _SELF_CHECK, self.device]
+        sanitizer = shutil.which("compute-sanitizer")
+        if sanitizer is None:
+            self._run(*program)
+            print("compute-sanitizer is not installed, so the self-check ran without it.")
+            sys.exit(0 if self.rehearse else NOT_RUN)
+        for tool in ("memcheck", "racecheck", "synccheck"):
+            options = [
+                "--tool",
+                tool,
+                "--error-exitcode",
+                "1",
+                "--kernel-name",
+                "kns=grpo",
+                "--target-processes",
+                "all",
+            ]
+            self._run(sanitizer, *options, "--require-cuda-init", "no" if self.rehearse else "yes", *program)
+
+    def launch(self):
+        """The launch-bound benchmark, beside a warm TRL."""
+        self._benchmark("", ["launch-1x8"] if self.rehearse else ["launch-1x8", "launch-8x2", "launch-32x1"])
+
+    def arithmetic(self):
+        """The arithmetic-bound benchmark, beside a warm TRL, on a random model of 1.5B."""
+        with self._model() as folder:
+            self._benchmark(folder, ["rollouts"] if self.rehearse else ["rollouts", "long-prompts", "nothing-to-save"])
+
+    def budget(self):
+        """The budget's estimates against real memory and time, and a step on a device that is nearly full."""
+        with self._model() as folder:
+            sizes = [128, 256] if self.rehearse else [512, 2048, 8192, 16384]
+            if problems := budget.report(folder, self.device, sizes):
+                sys.exit("\n".join(problems))
+
+    def kernels(self):
+        """The accuracy of the CUDA and Triton kernels."""
+        self._pytest(_KERNEL_TESTS, "nan_stays_visible" if self.rehearse else "cuda")
+
+    def head(self):
+        """The head's speed and memory, beside its bare products and TRL's head, compiled and with Triton."""
+        sizes = (16, 32, 300) if self.rehearse else (8192, 4096, 151_936)
+        problem = heads.Problem(*sizes, dtype="bfloat16", device=self.device)
+        floor.print_header()
+        floor.report(problem, repeats=5)
+        print()
+        head.print_header()
+        names = [heads.OURS, heads.TRL, *[heads.LIGER] * self.has_liger]
+        names += [heads.OURS_WITH_TRITON] * (importlib.util.find_spec("triton") is not None)
+        with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if self.rehearse else {}):
+            for mode in ["frozen"] if self.rehearse else ["frozen", "trainable"]:
+                head.report(names, dataclasses.replace(problem, mode=mode), repeats=5)
+
+    def parity(self):
+        """The training tests in float32: every loss, feature and probe, and batch invariance."""
+        several = ["--numprocesses", "4", "--dist", "loadfile"] if (os.cpu_count() or 1) >= 8 else []
+        self._pytest(
+            TRAINING_TESTS + several, "1.20.0 and across_micro_steps and plain" if self.rehearse else ON_THE_DEVICE
+        )
+
+    def _run(self, *command):
+        done = subprocess.run(command, cwd=ROOT, env=os.environ | {"GRPO_TEST_DEVICE": self.device})
+        if done.returncode:
+            sys.exit(f"{Path(command[0]).name} exited with {done.returncode}")
+
+    def _pytest(self, arguments, selection):
+        self._run(sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", *arguments, "-k", selection)
+
+    def _model(self):
+        folder = tempfile.TemporaryDirectory()
+        measure.in_new_process(offline_model.save, folder.name, "tiny" if self.rehearse else "1.5B", self.device)
+        return folder
+
+    def _benchmark(self, model, workloads):
+        training.print_header()
+        for workload in workloads:
+            setting = Setting(workload, model, None, self.device, "bfloat16", 1 if self.rehearse else 4)
+            training.report(setting, time_only=True, peers=[LIGER] * self.has_liger)
+
+
+NAMES = [name for name in vars(Steps) if not name.startswith("_")]

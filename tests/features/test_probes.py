@@ -1,0 +1,421 @@
+"""A probe has to see the model as it will be: once it has trained, in its backward pass, and after any change."""
+
+import dataclasses
+import functools
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.features.test_faults import lose_the_prompts_gradient
+from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
+from tests.parity.scenarios import NON_REENTRANT, REENTRANT
+from tests.support import training
+from tests.support.comparing import active_features, assert_same_update
+from tests.support.training import Scenario
+from tests.support.worker import NEW, OLD
+
+# Without padding on the left, which leaks into a layer that mixes tokens under stock TRL.
+_EVEN = {"prompt_lengths": (8, 8)}
+_PADDED = FEATURES - {"packing", "sharing"}
+
+
+class Branch(nn.Module):
+    """An adapter beside a layer's MLP. It starts at zero, and feeds on `reads(states)`."""
+
+    def __init__(self, mlp, reads):
+        super().__init__()
+        self.mlp, self.reads, self.weight = mlp, reads, nn.Parameter(torch.zeros(32, 32))
+        self.register_buffer("mean", torch.zeros(32))
+
+    def forward(self, states):
+        return self.mlp(states) + self.reads(self, states) @ self.weight.to(states.dtype)
+
+
+def with_branch(reads, model):
+    model.model.layers[1].mlp = Branch(model.model.layers[1].mlp, reads)
+    return model
+
+
+def the_token_before(branch, states):
+    return nn.functional.pad(states, (0, 0, 1, -1))
+
+
+def the_token_after(branch, states):
+    return nn.functional.pad(states, (0, 0, -1, 1))
+
+
+def the_batchs_mean(branch, states):
+    return states.mean((0, 1)).expand_as(states)
+
+
+def the_batchs_mean_detached(branch, states):
+    return the_batchs_mean(branch, states).detach()
+
+
+def the_rows_mean(branch, states):
+    return states.mean(1, keepdim=True).expand_as(states)
+
+
+def the_batchs_mean_in_training(branch, states):
+    return the_batchs_mean(branch, states) if branch.training else states
+
+
+def a_running_mean(branch, states):
+    if branch.training:
+        branch.mean.lerp_(states.detach().mean((0, 1)), 0.1)
+    return states - branch.mean.clone()
+
+
+class _MixesBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, states):
+        return states.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean((0, 1))
+
+
+def a_gradient_that_is_centred(branch, states):
+    return _MixesBackward.apply(states)
+
+
+def its_own_token(branch, states):
+    return states.tanh()
+
+
+def a_coin_for_each_call(branch, states):
+    return states * (torch.rand(()) < 0.5) if branch.training else states
+
+
+def a_coin_for_each_row(branch, states):
+    return states * (torch.rand(len(states), 1, 1, device=states.device) < 0.5) if branch.training else states
+
+
+def dropout_on_a_weight(branch, states):
+    return states @ nn.functional.dropout(torch.eye(32, device=states.device), 0.3, branch.training)
+
+
+def a_coin_that_never_falls(branch, states):
+    return states * 0 if torch.rand(()) < 0.0 else states
+
+
+def pythons_coin(branch, states):
+    return states * (random.random() < 0.5)
+
+
+def numpys_coin(branch, states):
+    return states * (np.random.rand() < 0.5)
+
+
+def a_sample_for_each_token(branch, states):
+    return states + torch.randn_like(states) * branch.training
+
+
+BRANCHES = {
+    its_own_token: (FEATURES, ""),
+    the_token_before: (_PADDED, "mixes tokens outside attention"),
+    the_token_after: (set(), "padded row"),
+    the_rows_mean: (set(), "padded row"),
+    the_batchs_mean: (set(), "mixes the rows of a batch"),
+    the_batchs_mean_detached: (set(), "padded row another gradient"),
+    the_batchs_mean_in_training: (set(), "mixes the rows of a batch"),
+    a_gradient_that_is_centred: (set(), "mixes the rows of a batch"),
+    a_running_mean: (set(), "Branch updates a buffer in each call"),
+    a_coin_for_each_call: (set(), "Branch draws noise once for each call or row"),
+    a_coin_for_each_row: (set(), "Branch draws noise once for each call or row"),
+    dropout_on_a_weight: (set(), "Branch draws noise once for each call or row"),
+    pythons_coin: (set(), "with Python or NumPy"),
+    numpys_coin: (set(), "with Python or NumPy"),
+    a_sample_for_each_token: (set(), "Branch samples noise that is not dropout"),
+}
+
+
+def _branched(reads, config=None, **others):
+    return Scenario({"max_steps": 3} | (config or {}), adapt=functools.partial(with_branch, reads), **_EVEN | others)
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"num_iterations": 2} | REENTRANT], ids=["plain", "scored without a gradient first"]
+)
+@pytest.mark.parametrize("reads", BRANCHES, ids=lambda reads: reads.__name__)
+def test_a_part_that_starts_at_zero_is_seen_for_what_it_will_do(train_both, reads, config):
+    on, reason = BRANCHES[reads]
+    patched, stock = train_both(NEW, _branched(reads, config))
+    assert stock.update["model.layers.1.mlp.weight"].any()
+    assert_parity(patched, stock, on=on)
+    assert reason in patched.status.features["packing"].reason
+
+
+@pytest.mark.parametrize("reads", [the_token_before, the_batchs_mean, a_gradient_that_is_centred])
+def test_and_in_half_precision_too(workers, reads):
+    patched = workers(NEW, True)(training.train, _branched(reads, dtype="bfloat16"))
+    assert active_features(patched) & FEATURES == BRANCHES[reads][0]
+
+
+def test_a_draw_that_decides_nothing_costs_no_feature(train_both):
+    patched, stock = train_both(NEW, _branched(a_coin_that_never_falls, {"max_steps": 1}))
+    assert active_features(patched) >= FEATURES
+    assert "dropout" not in patched.status.features["sharing"].reason
+    assert_same_update(dataclasses.replace(patched, random_state=stock.random_state), stock)
+
+
+def train_with_a_lost_gradient(scenario):
+    with lose_the_prompts_gradient(even_in_probes=True):
+        return training.train(scenario)
+
+
+@pytest.mark.parametrize("checkpoints", [{}, REENTRANT, NON_REENTRANT], ids=["plain", "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_right_values_with_a_wrong_gradient_are_refused(workers, release, checkpoints, dtype):
+    run = workers(release, True)(train_with_a_lost_gradient, Scenario(checkpoints, dtype=dtype))
+    assert "sharing" not in active_features(run)
+    assert "another gradient" in run.status.features["sharing"].reason + run.status.features["packing"].reason
+
+
+def train_with_a_fault_in_the_recomputation(scenario):
+    """Reentrant checkpoints run a layer without a graph first, so what it hands on by a side door has none."""
+    from replacements._packing import attention
+
+    right, first_passes = attention._over_the_tree, set()
+
+    def forgetful(mask, layer, query, key, value, options):
+        if not torch.is_grad_enabled():
+            first_passes.add((mask, layer))
+        elif (mask, layer) in first_passes:
+            key, value = key.detach(), value.detach()
+        return right(mask, layer, query, key, value, options)
+
+    with mock.patch.object(attention, "_over_the_tree", forgetful):
+        return training.train(scenario)
+
+
+@pytest.mark.parametrize(("checkpoints", "on"), [(REENTRANT, _PADDED), (NON_REENTRANT, FEATURES)])
+def test_gradients_are_compared_under_the_users_own_checkpoints(workers, checkpoints, on):
+    scenario = Scenario(checkpoints | {"num_iterations": 2}, lora={})
+    patched = workers(NEW, True)(train_with_a_fault_in_the_recomputation, scenario)
+    assert_parity(patched, workers(NEW, False)(training.train, scenario), on=on)
+
+
+_SHARED_KEYS = {"vocab_size_per_layer_input": 131, "hidden_size_per_layer_input": 4, "head_dim": 8, "laurel_rank": 2}
+_SHARED_KEYS |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.0] * 4}
+_SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+
+
+@pytest.mark.parametrize("checkpoints", [REENTRANT, NON_REENTRANT], ids=["reentrant", "non-reentrant"])
+def test_layers_that_reuse_earlier_keys_get_stocks_gradient(train_both, checkpoints):
+    lora = {"target_modules": ["q_proj", "k_proj", "v_proj"]}
+    assert_parity(*train_both(NEW, Scenario(ONE_AT_A_TIME | checkpoints, "gemma3n_text", _SHARED_KEYS, lora, **_EVEN)))
+
+
+@dataclasses.dataclass
+class AfterTheFirstStep:
+    change: object
+
+    def __call__(self, trainer):
+        from transformers import TrainerCallback
+
+        class Changing(TrainerCallback):
+            def on_step_end(_, args, state, control, **ignored):
+                if state.global_step == 1:
+                    self.change(trainer.model)
+
+        trainer.add_callback(Changing())
+
+
+def drop_the_soft_cap(model):
+    model.config.final_logit_softcapping = None
+
+
+def lower_the_soft_cap(model):
+    model.config.final_logit_softcapping = 2.0
+
+
+def change_the_logit_scale(model):
+    model.logit_scale = 1.7
+
+
+def look_ahead(model):
+    model.config.is_causal = False
+
+
+def insert_a_module(model):
+    branch = with_branch(the_batchs_mean, model).model.layers[1].mlp.to(model.device)
+    branch.weight.requires_grad_(False).copy_(torch.eye(32))
+
+
+def hook_a_layer(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output - output.mean((0, 1)))
+
+
+def replace_a_forward(model):
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda states: type(mlp).forward(mlp, states - states.mean((0, 1)))
+
+
+def with_two_adapters(model):
+    import peft
+
+    torch.manual_seed(0)
+    settings = {"target_modules": ["v_proj"], "init_weights": False}
+    model = peft.get_peft_model(model, peft.LoHaConfig(**settings))
+    model.add_adapter("noisy", peft.LoHaConfig(**settings, rank_dropout=0.5))
+    return model
+
+
+def use_the_other_adapter_too(model):
+    model.base_model.set_adapter(["default", "noisy"])
+
+
+def raise_a_rate(model):
+    for module in model.modules():
+        if isinstance(getattr(module, "rank_dropout", None), dict):
+            module.rank_dropout["default"] = 0.5
+
+
+CHANGES = {
+    drop_the_soft_cap: ({"family": "gemma2"}, FEATURES),
+    lower_the_soft_cap: ({"family": "gemma2"}, FEATURES),
+    change_the_logit_scale: ({"family": "cohere"}, FEATURES),
+    look_ahead: ({}, _PADDED),
+    insert_a_module: ({}, set()),
+    hook_a_layer: ({}, set()),
+    replace_a_forward: ({}, set()),
+    use_the_other_adapter_too: ({"adapt": with_two_adapters}, set()),
+    raise_a_rate: ({"adapt": with_two_adapters}, set()),
+}
+
+
+def train_on_a_fixed_stream(scenario):
+    """LoHa draws a number in each call even at a rate of 0, and the first step has fewer calls than stock's."""
+    customise = scenario.customise
+
+    def reseeding(trainer):
+        AfterTheFirstStep(lambda model: torch.manual_seed(1))(trainer)
+        customise(trainer)
+
+    return training.train(dataclasses.replace(scenario, customise=reseeding))
+
+
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_no_verdict_outlives_a_change(workers, change):
+    settings, on = CHANGES[change]
+    scenario = Scenario({"max_steps": 3}, customise=AfterTheFirstStep(change), **_EVEN | settings)
+    # TRL's fused head reads the scale and the soft cap once, so the last release with full logits is the oracle.
+    patched, stock = (workers("1.13.0", side)(train_on_a_fixed_stream, scenario) for side in (True, False))
+    assert active_features(patched) & FEATURES == on
+    assert_same_update(patched, stock)
+
+
+def features_for_a_second_trainer():
+    """No attribute tells of this change."""
+    from transformers.models.llama import modeling_llama
+
+    import patcher
+
+    model = training.build_trainer(Scenario()).model
+    scenario = Scenario({"max_steps": 1}, adapt=lambda _: model)
+    training.train(scenario)
+    before = patcher.status().features["packing"].active
+    with mock.patch.object(modeling_llama, "rotate_half", lambda states: states.roll(1, 2)):
+        training.train(scenario)
+    return before, patcher.status().features["packing"].active
+
+
+def test_a_new_trainer_probes_again(workers):
+    assert workers(NEW, True)(features_for_a_second_trainer) == (True, False)
+
+
+def probes_in_each_step(scenario):
+    from replacements._model import probing
+
+    trainer, counts = training.build_trainer(scenario), []
+    with mock.patch.object(probing, "_forked_random_streams", wraps=probing._forked_random_streams) as probes:
+        log = trainer.log
+        trainer.log = lambda logs, *rest: (
+            counts.append(probes.call_count) if "loss" in logs else None,
+            log(logs, *rest),
+        )
+        trainer.train()
+    return np.diff(counts, prepend=0).tolist()
+
+
+def anneal_and_count(trainer):
+    def note(module, inputs, output):
+        module.calls, module.norms = module.calls + 1, [*module.norms, output.norm().item()]
+        for layer in trainer.model.modules():
+            if isinstance(getattr(layer, "scaling", None), dict):
+                layer.scaling["default"] = 1 + 0.01 * trainer.state.global_step
+
+    mlp = trainer.model.get_base_model().model.layers[0].mlp
+    mlp.calls, mlp.norms = 1, [1.0]
+    mlp.register_forward_hook(note)
+
+
+_BUSY = {"max_steps": 6, "beta": 0.1, "num_iterations": 2, "eval_strategy": "steps", "eval_steps": 1}
+_BUSY |= {"per_device_eval_batch_size": 4, "save_strategy": "steps", "save_steps": 1} | REENTRANT
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario(_BUSY),
+        Scenario(_BUSY, lora={"lora_dropout": 0.1}),
+        Scenario(_BUSY, lora={}, customise=anneal_and_count),
+    ],
+    ids=["a reference model", "LoRA", "a schedule and counters"],
+)
+def test_a_warm_step_runs_no_probe(workers, release, scenario):
+    counts = workers(release, True)(probes_in_each_step, scenario)
+    assert counts[0] > 0
+    assert counts[2:] == [0] * 4  # The second count has the first evaluation's.
+
+
+def train_with_a_probe_out_of_memory(scenario, failing):
+    from replacements._model import probing
+
+    forked, calls = probing._forked_random_streams, []
+
+    def short_of_memory(device):
+        calls.append(device)
+        if len(calls) == failing:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)")
+        return forked(device)
+
+    with mock.patch.object(probing, "_forked_random_streams", short_of_memory):
+        run = training.train(scenario)
+    assert len(calls) > failing
+    return run
+
+
+@pytest.mark.parametrize("failing", range(1, 6))
+def test_running_out_of_memory_in_a_probe_is_neither_a_verdict_nor_the_end_of_the_run(workers, failing):
+    scenario = Scenario({"max_steps": 3})
+    patched = workers(NEW, True)(train_with_a_probe_out_of_memory, scenario, failing)
+    assert active_features(patched) >= FEATURES | {"head"}
+    assert_same_update(patched, workers(NEW, False)(training.train, scenario))
+
+
+def test_the_probes_gradients_reach_no_parameter_and_no_hook(workers):
+    assert workers(OLD, True)(traces_of_the_probes) == ([], [])
+
+
+def traces_of_the_probes():
+    import patcher
+    from tests.support.batches import padded
+
+    trainer, hooked = training.build_trainer(Scenario(REENTRANT, lora={})), []
+    model = trainer.model.train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    trained = [each for each in model.parameters() if each.requires_grad]
+    for parameter in trained:
+        parameter.register_hook(hooked.append)
+    with torch.autograd.set_detect_anomaly(True):
+        trainer._get_per_token_logps_and_entropies(model, *padded())
+    assert patcher.status().features["sharing"].active
+    assert all(each.requires_grad for each in trained)
+    return hooked, [each.grad for each in trained if each.grad is not None]
