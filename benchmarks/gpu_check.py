@@ -6,6 +6,7 @@ Run as `make gpu-check`. With `--rehearse` the same steps run on the CPU, at toy
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import torch
 
 from benchmarks import gpu_steps, measure
 
-_STEP = "from benchmarks.gpu_steps import Steps; Steps(rehearse={}).{}()"
+_STEP = "from benchmarks.gpu_steps import Steps; steps = Steps(rehearse={}); steps._say_which_back_end(); steps.{}()"
 _SECONDS = 540  # With the build before it, a step then fits into ten minutes.
 
 
@@ -77,27 +78,33 @@ def main():
     os.environ |= {"HF_HUB_OFFLINE": "1", "PATCHER_STRICT": "1"}
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that the running step ends too.
     hardware = measure.hardware("cpu" if options.rehearse else "cuda")
-    outcomes = dict.fromkeys(options.steps or gpu_steps.NAMES, "not reached |")
+    chosen, page = options.steps or gpu_steps.NAMES, options.output / "summary.md"
+    # Steps that ran in earlier commands, on this hardware, stay in the summary.
+    earlier = page.read_text() if page.exists() and page.read_text().startswith(hardware) else ""
+    outcomes = {
+        name: rest for name, rest in re.findall(r"^\| (\w+) \| (.*) \|$", earlier, re.M) if name in gpu_steps.NAMES
+    }
+    outcomes |= dict.fromkeys(chosen, "not reached |")
 
     def summary():
         rows = [f"| {name} | {outcome} |" for name, outcome in outcomes.items()]
         text = "\n".join([hardware, "", "| step | outcome | time |", "| --- | --- | --- |", *rows, ""])
-        (options.output / "summary.md").write_text(text)
+        page.write_text(text)
         return text
 
-    with (options.output / "log.md").open("w") as log:
+    with (options.output / "log.md").open("a") as log:
 
         def report(line):
             for stream in (sys.stdout, log):
                 print(line, file=stream, flush=True)
 
-        for name in outcomes:
+        for name in chosen:
             outcomes[name], start = "cut short |", time.perf_counter()
             summary()
             report(f"\n## {name}\n")
             outcomes[name] = f"{run_step(name, options, report)} | {time.perf_counter() - start:.0f} s"
             report(f"\n{summary()}")
-    sys.exit(any("FAILED" in outcome for outcome in outcomes.values()))
+    sys.exit(any("FAILED" in outcomes[name] for name in chosen))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
+
+import patcher
 from benchmarks import budget, floor, head, heads, measure, offline_model, training
 from benchmarks.training_run import LIGER, Setting
 
@@ -43,7 +46,8 @@ class Steps:
     def sanitizer(self):
         """The kernels' self-check under compute-sanitizer's memcheck, racecheck and synccheck."""
         # Without torch's pooling, the end of a tensor is the end of an allocation.
-        program = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable, "-c", _SELF_CHECK, self.device]
+        program = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", f"PATCHER_BACKEND={self.device}"]
+        program += [sys.executable, "-c", _SELF_CHECK, self.device]
         sanitizer = shutil.which("compute-sanitizer")
         if sanitizer is None:
             self._run(*program)
@@ -102,6 +106,12 @@ class Steps:
         self._pytest(
             TRAINING_TESTS + several, "1.20.0 and across_micro_steps and plain" if self.rehearse else ON_THE_DEVICE
         )
+
+    def _say_which_back_end(self):
+        from replacements._ops.backends.choice import backend_for
+
+        name = backend_for(torch.empty(0, device=self.device).device).name
+        print(f"Back end: {name}. {patcher.status().features['native'].reason}\n")
 
     def _run(self, *command):
         done = subprocess.run(command, cwd=ROOT, env=os.environ | {"GRPO_TEST_DEVICE": self.device})

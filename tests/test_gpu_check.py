@@ -33,6 +33,7 @@ def test_a_rehearsal_runs_every_step_and_prints_the_tables(tmp_path):
     assert gpu_steps.NAMES[:5] == ["flash", "sanitizer", "launch", "arithmetic", "budget"]
     assert "| plain | bfloat16 | patched " in printed
     assert "sanitizer racecheck" in printed
+    assert "Back end: cpu." in printed
     assert re.search(r"\| frozen \| 16 \| TRL 1.20 \| .* s \| 1.00× \|", printed)
     assert "| frozen | 16 | grpo-patcher, with Triton |" in printed
     assert re.search(r"\| True \| 256 \| \d+ MB \| \d+ MB \|", printed)
@@ -53,6 +54,9 @@ def test_a_step_that_hangs_fails_alone_and_a_run_that_is_cut_short_leaves_its_su
         ("head", "cut short"),
         ("parity", "not reached"),
     ]
+    assert start(tmp_path, _STAND_IN_SANITIZER, "sanitizer").communicate()[0].startswith("\n## sanitizer")
+    assert re.search(r"sanitizer \| passed.*\n\| head \| cut short", (tmp_path / "summary.md").read_text())
+    assert (tmp_path / "log.md").read_text().count("## sanitizer") == 2
 
 
 def test_an_unknown_step_is_named(tmp_path):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch.utils.checkpoint
@@ -53,11 +53,13 @@ def switched_off(modules: Modules) -> AbstractContextManager[None]:
     return _changed(modules, lambda checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
 
 
-def switched_on(layers: list[torch.nn.Module]) -> AbstractContextManager[None]:
-    """Checkpoints these layers, whatever the model's mode and settings."""
+def switched_on(
+    layers: list[torch.nn.Module], scope: Callable[[], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    """Checkpoints these layers, whatever the model's mode and settings. They are recomputed within `scope()`."""
+    options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), scope())}
     checkpoint = torch.utils.checkpoint.checkpoint
-    forwards = [(layer, functools.partial(checkpoint, layer.forward, use_reentrant=False)) for layer in layers]
-    return swapped("forward", forwards)
+    return swapped("forward", [(layer, functools.partial(checkpoint, layer.forward, **options)) for layer in layers])
 
 
 def non_reentrant(modules: Modules) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from replacements._distributed.sharding import ZERO_ATTRIBUTES
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 ADAPTER_SWITCH = "_disable_adapters"  # peft's, on each layer that it wraps.
-_LIBRARIES = {"accelerate", "deepspeed", "peft", "torch", "transformers", "trl"}
+_LIBRARIES = {"accelerate", "deepspeed", "peft", "replacements", "torch", "transformers", "trl"}
 _NOT_ITS_OWN = frozenset(vars(nn.Module())) | ZERO_ATTRIBUTES
 # Nine in ten of a LoRA model's modules. Their own attributes are sizes and keys.
 _PLAIN = {nn.Identity, nn.Linear, nn.ModuleDict, nn.ModuleList, nn.ParameterDict}
@@ -61,7 +61,13 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: state[name] for name in state.keys() - _NOT_ITS_OWN}
 
 
+def users_hooks_on(module: nn.Module) -> list[tuple[str, Callable[..., Any]]]:
+    """Each with its kind. One that reads an embedding's token ids is there to count them, and is left out."""
+    kinds = (kind for kind in HOOKS if kind != "_forward_pre_hooks" or not isinstance(module, nn.Embedding))
+    return [(kind, hook) for kind in kinds for hook in user_hooks(getattr(module, kind))]
+
+
 def user_hooks(hooks: Mapping[int, Callable[..., Any]]) -> list[Callable[..., Any]]:
-    """Without those that the libraries attach themselves."""
+    """Without those that the libraries and we attach."""
     owners = ((hook, str(getattr(getattr(hook, "func", hook), "__module__", ""))) for hook in hooks.values())
     return [hook for hook, owner in owners if owner.partition(".")[0] not in _LIBRARIES]

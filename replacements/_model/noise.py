@@ -64,7 +64,9 @@ def _watch(inspected: "Inspected", device: torch.device, token_types: tuple[str,
             now_in_torch, now_elsewhere = _streams(device)
             reason = _changed_statistic(statistics)
         outside = (
-            "the model draws noise once for each call, with Python or NumPy" if now_elsewhere != elsewhere else None
+            "the model or a hook in it draws a number in each call, with Python or NumPy"
+            if now_elsewhere != elsewhere
+            else None
         )
         return now_in_torch != in_torch, reason or outside
 

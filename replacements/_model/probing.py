@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from replacements._distributed.sharding import unwound_on_failure, whole_shape
 from replacements._model.modules import ADAPTER_SWITCH, Modules, own_attributes, user_hooks
+from replacements._model.scopes import cudnn_attention_off
 from replacements._model.swap import swapped, without_rotary_offsets
 from replacements._ops.out_of_memory import is_out_of_memory
 from replacements._step_aside import StepAside
@@ -46,6 +47,7 @@ def probing(
             swapped(ADAPTER_SWITCH, [(each, False) for each in modules.having(ADAPTER_SWITCH) if each is not head]),
             _on_copies_of_state(stateful),
             _forked_random_streams(device),
+            cudnn_attention_off(),
         ):
             yield
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -75,12 +77,20 @@ def _on_copies_of_state(modules: list[Any]) -> Iterator[None]:
             own = own_attributes(module)
             copies = {name: copy(value) for name, value in own.items() if _holds_state(value, module)}
             if module._buffers:
+                undo.callback(_drop_what_came_with_a_buffer, module, set(vars(module)), copies)
                 own["_buffers"] = module._buffers
                 copies["_buffers"] = module._buffers | {name: it.clone() for name, it in small_buffers(module).items()}
             if own:
                 undo.callback(vars(module).update, own)
                 vars(module).update(copies)
         yield
+
+
+def _drop_what_came_with_a_buffer(module: nn.Module, names: set[str], copies: dict[str, Any]) -> None:
+    """A module that sets itself up in its first call must do so again, since its new buffer was on the copy."""
+    if copies["_buffers"].keys() - module._buffers.keys():
+        for name in vars(module).keys() - names:
+            del vars(module)[name]
 
 
 def _holds_state(value: object, owner: nn.Module) -> bool:

@@ -62,11 +62,9 @@ def run_trial(
             stack.enter_context(checkpoints.switched_off(modules))
         if not (users_checkpoints or sharded) and torch.is_grad_enabled() and checkpoints.are_supported(model):
             # Autograd would keep autocast's copy of every weight. ZeRO-3 cannot take this kind of checkpoint.
-            stack.enter_context(checkpoints.switched_on(layers_of(model)))
-        with ExitStack() as forward:
-            # The user's checkpoints are recomputed after the scope has ended, as they will be in training.
-            (forward if users_checkpoints else stack).enter_context(scope())
-            outputs = forward.enter_context(_recording(layers_of(model), inputs["input_ids"].shape, forced or {}))
+            stack.enter_context(checkpoints.switched_on(layers_of(model), scope))
+        # As in training, the scope has ended by the backward pass.
+        with scope(), _recording(layers_of(model), inputs["input_ids"].shape, forced or {}) as outputs:
             states, precision = _call(inspected, inputs)
         outputs[STATES] = states.detach()
         if upstream is None:
@@ -147,7 +145,7 @@ def _stand_in_parameters(modules: Modules, wanted: bool) -> Iterator[list[Tensor
 
 
 def _sampled_gradients(leaves: list[Tensor], device: torch.device) -> Tensor | None:
-    samples = torch.zeros(len(leaves), _SAMPLES, device=device)
+    samples = torch.zeros(len(leaves), _SAMPLES, dtype=torch.float32, device=device)
     for row, leaf in zip(samples, leaves, strict=True):
         if leaf.grad is not None:
             values = leaf.grad.to_dense().flatten()[:: leaf.numel() // _SAMPLES | 1][:_SAMPLES]

@@ -19,7 +19,7 @@ from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules
-from replacements._model.scopes import without_cudnn_attention
+from replacements._model.scopes import call_scope
 from replacements._model.swap import swapped
 from replacements._packing import flash, visibility
 from replacements._packing.batched import BatchedAttention, fused_attention
@@ -66,7 +66,7 @@ class _Swap:
         self._configs = {id(config): config for config in configs if hasattr(config, _IMPLEMENTATION)}
 
     def active(self) -> AbstractContextManager[None]:
-        return without_cudnn_attention(swapped(_IMPLEMENTATION, ((each, _NAME) for each in self._configs.values())))
+        return call_scope(swapped(_IMPLEMENTATION, ((each, _NAME) for each in self._configs.values())))
 
 
 _current: ContextVar[_Call] = ContextVar("packed_call")

@@ -1,11 +1,13 @@
 """Attention over a prefix tree on any device: segments of similar size are padded into a few batched calls."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 from replacements._packing.gather import Gather
@@ -97,9 +99,15 @@ def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, dropout: float, scale: float | None
 ) -> Tensor:
     groups = query.size(1) // key.size(1)
-    # The GPU kernels that serve this route take no grouped keys: torch would fall back to unfused attention.
-    if groups > 1 and not query.is_cpu:
+    # Given grouped keys, torch would fall back to unfused attention: on a GPU, and in older releases on a CPU too.
+    if groups > 1 and not (query.is_cpu and _cpu_kernel_takes_groups()):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     causal, grouped = mask is None, groups > 1
     output = scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
     return output.transpose(1, 2)
+
+
+@functools.cache
+def _cpu_kernel_takes_groups() -> bool:
+    query, key = (torch.zeros(1, heads, 2, 8, dtype=torch.float32, device="cpu") for heads in (2, 1))
+    return torch._fused_sdp_choice(query, key, key, enable_gqa=True) == SDPBackend.FLASH_ATTENTION.value

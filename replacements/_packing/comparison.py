@@ -33,7 +33,7 @@ def upstream_at(places: Tensor) -> Callable[[Tensor], Tensor]:
     """An uneven gradient for the plain batch's tokens. `places` says where each of them is in this call."""
 
     def upstream(states: Tensor) -> Tensor:
-        uneven = torch.arange(len(places) * states.size(1), device=states.device).view(len(places), -1).sin()
+        uneven = torch.arange(len(places) * states.size(1)).to(states).view(len(places), -1).sin()
         return torch.zeros_like(states).index_add(0, places.to(states.device), uneven / states.size(1))
 
     return upstream
@@ -48,7 +48,7 @@ def nudged(plain: Trial) -> Outputs:
     """The plain batch's outputs, moved as far as another order of the sums might have."""
 
     def nudge(output: Tensor) -> Tensor:
-        uneven = torch.arange(output.numel(), device=output.device).view(output.shape).sin()
+        uneven = torch.arange(output.numel(), device=output.device).view(output.shape).float().sin()
         return output * (1 + torch.finfo(plain.precision).eps / 2 * uneven)
 
     return {key: nudge(output) for key, output in plain.outputs.items()}

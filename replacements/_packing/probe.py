@@ -4,13 +4,14 @@ Each layout's proof covers the simpler ones, so a model that can share prompts n
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from patcher import _flags
@@ -18,7 +19,7 @@ from replacements._distributed.agreement import on_every_rank
 from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected, takes
-from replacements._model.modules import Modules
+from replacements._model.modules import HOOKS, Modules, user_hooks, users_hooks_on
 from replacements._model.probing import probe_tokens, probing
 from replacements._model.trial import Outputs, Trial, run_trial
 from replacements._packing import comparison
@@ -68,6 +69,14 @@ def require_splitting(inspected: Inspected, device: torch.device, group: dist.Pr
     probe.once(f"rows split over {group.size()} ranks", lambda: probe.check_splitting(group), always=True)
 
 
+def reaches_every_checkpoint(inspected: Inspected, device: torch.device) -> bool:
+    """Whether a setting that we make for a call will also hold wherever its layers are recomputed."""
+    probe = _Probe(inspected, device)
+    if why_not(lambda: checkpoints.require_known(inspected.modules)):
+        return False
+    return not (torch.is_grad_enabled() and why_not(lambda: probe.once("its checkpoints", probe.check_reach)))
+
+
 class _Probe:
     def __init__(self, inspected: Inspected, device: torch.device) -> None:
         self._inspected, self._device, self._findings = inspected, device, inspected.findings
@@ -93,11 +102,13 @@ class _Probe:
             raise StepAside("the model takes no position ids")
         tree = PrefixTree([row[-2:] for row in self._rows], share=False)
         scope = functools.partial(packed_attention, self._inspected, tree)
-        if self._leaks(run_trial(self._inspected, tree.model_inputs(self._device), scope, upstream=_poison_the_middle)):
+        if self._leaks(
+            run_trial(self._inspected, tree.model_inputs(self._device), scope, upstream=self._for_the_middle)
+        ):
             raise StepAside("the model mixes tokens outside attention (a recurrent or convolutional layer, say)")
 
     def check_isolation_in_a_batch(self) -> None:
-        trial = run_trial(self._inspected, self._batch(self._ids), upstream=_poison_the_middle)
+        trial = run_trial(self._inspected, self._batch(self._ids), upstream=self._for_the_middle)
         if trial.embedding_gradient is not None and self._leaks(trial):
             raise StepAside("the model mixes the rows of a batch")
 
@@ -110,6 +121,29 @@ class _Probe:
         places = torch.arange(ids.numel()).view(ids.shape)[:count, :length].flatten()
         forced = comparison.forced_at(self._plain(), _origins(places, ids.numel()))
         self._require_close(self._trial(inputs, places, forced), places, "padded")
+
+    def check_reach(self) -> None:
+        """A model may call torch's checkpoint itself."""
+        within, missed = [], []
+
+        @contextmanager
+        def marked() -> Iterator[None]:
+            within.append(True)
+            try:
+                yield
+            finally:
+                within.pop()
+
+        @contextmanager
+        def scope() -> Iterator[None]:
+            with marked(), checkpoints.recomputing_within(self._inspected.modules, marked):
+                yield
+
+        with nn.modules.module.register_module_forward_pre_hook(lambda *_: missed.append(not within)):
+            inputs = self._batch(self._ids[:1])
+            run_trial(self._inspected, inputs, scope, upstream=torch.zeros_like, as_in_training=True)
+        if any(missed):
+            raise StepAside("the model has checkpoints of its own")
 
     def check_packing(self) -> None:
         self._check_tree("packed", share=False)
@@ -193,18 +227,23 @@ class _Probe:
         if found.gradients > allowed.gradients:
             raise StepAside(f"the model gives a {how} row another gradient than the same row alone")
 
+    def _for_the_middle(self, states: Tensor) -> Tensor:
+        """A gradient for the second of three rows alone.
+
+        NaN survives a weight of zero, so it finds paths that only training will open. But a user's hook might keep it,
+        or raise an alarm. With hooks, such paths are left to the comparison of the parameters' gradients.
+        """
+        everywhere = (getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS)
+        is_watched = any(map(users_hooks_on, self._inspected.modules.all)) or any(map(user_hooks, everywhere))
+        middle = torch.arange(len(states)).view(3, -1)[1]
+        upstream = comparison.upstream_at(middle)(states)
+        return upstream if is_watched else upstream.index_fill(0, middle.to(states.device), torch.nan)
+
     @staticmethod
     def _leaks(trial: Trial) -> bool:
         if trial.embedding_gradient is None:
             raise StepAside("the model does not give each token one embedding")
         return bool(trial.embedding_gradient.unflatten(0, (3, -1))[::2].any())
-
-
-def _poison_the_middle(states: Tensor) -> Tensor:
-    """NaN for the second of three rows. It survives a weight of zero, so it finds paths that training will open."""
-    upstream = torch.zeros_like(states)
-    upstream.unflatten(0, (3, -1))[1] = torch.nan
-    return upstream
 
 
 def _places(tree: PrefixTree) -> Tensor:

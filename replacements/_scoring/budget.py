@@ -12,7 +12,9 @@ from patcher import _flags
 from replacements._model import costs
 from replacements._model.inspected import Inspected
 from replacements._model.memory import free_and_total
+from replacements._model.own_head import OwnHead
 from replacements._ops.out_of_memory import is_out_of_memory
+from replacements._scoring.own_chunks import chunk_bytes
 from replacements._scoring.schedule import Budget, Chunk
 
 _Result = TypeVar("_Result")
@@ -27,6 +29,8 @@ _ELEMENTWISE_WORK = 50_000
 # A call is large enough at this many times its host's cost. On a CPU that cost adds to the arithmetic, and on an
 # accelerator the two overlap.
 _CPU_SATURATION, _ACCELERATOR_SATURATION = 16, 4
+# A head that is not fused holds a chunk's logits, their gradient, and about as much in temporaries.
+_COPIES_OF_OWN_LOGITS = 3
 # A run that cannot redo a step stays further from the limit.
 _MEMORY_SHARE, _MEMORY_SHARE_WITHOUT_REDO = 1 / 2, 1 / 4
 
@@ -55,6 +59,8 @@ def choose(inspected: Inspected, device: torch.device, longest_row: int, reserve
         return Budget(tokens)
     per_token = costs.bytes_per_token(inspected, device, longest_row)
     size, share_of_device, processes, can_redo = reserve()
+    if isinstance(inspected.head, OwnHead):
+        size += _COPIES_OF_OWN_LOGITS * chunk_bytes(device)
     free, total = free_and_total(device, processes)
     share = _MEMORY_SHARE if can_redo else _MEMORY_SHARE_WITHOUT_REDO
     fitting = share * (free - size - share_of_device * total) / per_token

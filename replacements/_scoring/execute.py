@@ -58,7 +58,10 @@ def _run(request: Request, plan: Plan, calls: list[Call]) -> list[_Made]:
         if not (call.rows or call.prefill):
             given = inputs.stand_in(request)
         elif plan.policy.layout == "padded":
-            given = inputs.padded(request, [row.number for row in call.rows], keep_padding=plan.keep_padding)
+            numbers = [row.number for row in call.rows]
+            given = inputs.padded(
+                request, numbers, keep_padding=plan.keep_padding, may_avoid_cudnn=plan.may_avoid_cudnn
+            )
         else:
             given = inputs.packed(request, call, cache, share=plan.policy.layout == "shared")
         # One call for each backward pass goes through DDP, so ranks with other rows still make the same collectives.

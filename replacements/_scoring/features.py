@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from patcher import _flags, _status
-from replacements._distributed.agreement import agreed
+from replacements._distributed.agreement import agreed, on_every_rank
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
 from replacements._model.own_head import OwnHead
@@ -33,6 +33,8 @@ class Plan(NamedTuple):
     """The padding must stay where TRL put it."""
     why_rows_stay: str | None
     """Why rows cannot leave their micro-batch, or be joined by another's."""
+    may_avoid_cudnn: bool
+    """In a padded call. A checkpoint that we cannot reach would recompute with another kernel."""
 
 
 def decide(feature: str, choose: Callable[[], _Choice], *notes: str) -> _Choice | None:
@@ -105,7 +107,9 @@ def make_plan(request: Request) -> Plan:
         width_multiple=batch.width_multiple,
     )
     rows = [row._replace(trains=not (idle and idle[row.number])) for row in rows]
-    return Plan(rows, policy, keep_padding is not None, rows_stay)
+    own_shapes = on_every_rank(engine, not keep_padding) if inspected.attention == "sdpa" and not packed else False
+    may_avoid_cudnn = own_shapes and probe.reaches_every_checkpoint(inspected, device)
+    return Plan(rows, policy, keep_padding is not None, rows_stay, may_avoid_cudnn)
 
 
 def merging_budget(request: Request, plan: Plan, reserve: Callable[[], budget.Reserve]) -> Budget:

@@ -12,12 +12,11 @@ from torch.nn.functional import pad
 from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
-from replacements._model.scopes import without_cudnn_attention
+from replacements._model.scopes import call_scope
 from replacements._packing.attention import KVCache, packed_attention
 from replacements._packing.prefix_tree import PrefixTree
 from replacements._scoring.request import Request
 from replacements._scoring.schedule import Call
-from replacements._step_aside import why_not
 
 
 class ModelInputs(NamedTuple):
@@ -57,7 +56,7 @@ def packed(request: Request, call: Call, cache: KVCache, *, share: bool) -> Mode
     return ModelInputs(tree.model_inputs(device), rows, positions, targets, destinations, scope, split)
 
 
-def padded(request: Request, numbers: list[int], *, keep_padding: bool) -> ModelInputs:
+def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoid_cudnn: bool) -> ModelInputs:
     """Scores the attended completion tokens of these rows, and the padded ones too if they count.
 
     Unless it has to stay, padding moves to the right and is cut to the longest row. TRL passes no position ids,
@@ -86,8 +85,8 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool) -> Model
     inputs |= batch.extras.images_of(numbers)
     positions = prompt_width - 1 + column - shift[row] - length
     # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.
-    repeats = len(numbers) == batch.batch_size and (keep_padding or batch.width_multiple > 1)
-    scope = nullcontext() if repeats else _without_plans(request.inspected)
+    repeats = len(numbers) == batch.batch_size and batch.width_multiple > 1
+    scope = _without_plans(request.inspected) if may_avoid_cudnn and not repeats else nullcontext()
     return ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, scope)
 
 
@@ -100,9 +99,5 @@ def _safe_width(request: Request, longest: int) -> int:
 
 @contextmanager
 def _without_plans(inspected: Inspected) -> Iterator[None]:
-    """A checkpoint that we cannot reach would recompute with another kernel, so it keeps cuDNN."""
-    if inspected.attention != "sdpa" or why_not(lambda: checkpoints.require_known(inspected.modules)):
-        yield
-        return
-    with without_cudnn_attention(), checkpoints.recomputing_within(inspected.modules, without_cudnn_attention):
+    with call_scope(), checkpoints.recomputing_within(inspected.modules, call_scope):
         yield

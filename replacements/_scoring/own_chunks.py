@@ -18,12 +18,18 @@ _CPU_CHUNK_MB, _ACCELERATOR_CHUNK_MB = 128, 640
 _HALVES = (torch.bfloat16, torch.float16)
 
 
+def chunk_bytes(device: torch.device) -> int:
+    """Of one chunk's logits, in float32."""
+    return int(
+        (_flags.current().chunk_mb or (_CPU_CHUNK_MB if device.type == "cpu" else _ACCELERATOR_CHUNK_MB)) * 2**20
+    )
+
+
 def score_in_chunks(
     model: nn.Module, head: OwnHead, states: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropies, for at least one state."""
-    megabytes = _flags.current().chunk_mb or (_CPU_CHUNK_MB if states.is_cpu else _ACCELERATOR_CHUNK_MB)
-    size = max(1, int(megabytes * 2**20) // (4 * head.vocabulary))
+    size = max(1, chunk_bytes(states.device) // (4 * head.vocabulary))
     check_targets(targets, head.vocabulary)  # Once, since the host has to wait for it.
     scale = checked_activation(1.0, None, temperature).outer
     modules = head.modules(model) if torch.is_grad_enabled() else []

@@ -7,7 +7,7 @@ import sysconfig
 import pytest
 
 from tests.cli.support import grpo_patcher, run, write_package
-from tests.support.stacks import ROOT
+from tests.support.stacks import ROOT, skip_before_torch_2_6
 from tests.support.worker import WITHOUT_EDITABLE
 
 # What a stand-in for TRL sees as it is imported: the real one would cost seconds in each process.
@@ -95,6 +95,7 @@ def test_under_a_launcher_every_rank_is_patched(here, launcher):
 
 
 def test_trls_own_command_trains_patched_in_the_process_that_it_starts(saved_model, tmp_path):
+    skip_before_torch_2_6("TRL 1.20's command")
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "train.jsonl").write_text('{"prompt": "<5> <6> <7>"}\n' * 2)
     (tmp_path / "rewards.py").write_text(

@@ -14,7 +14,7 @@ import torch
 
 from tests.support import training
 from tests.support.comparing import relative_error
-from tests.support.stacks import NEW, OLDEST
+from tests.support.stacks import NEW, OLDEST, skip_before_torch_2_6
 from tests.support.training import Scenario, build_trainer
 from tests.support.worker import WorkerError
 
@@ -183,6 +183,7 @@ def resume_everywhere(folder):
 
 
 def test_a_resumed_run_trains_on_the_rows_that_were_left(forks, tmp_path):
+    skip_before_torch_2_6("Loading an optimizer's state")
     whole, resumed = forks(OLDEST, True, resume_everywhere, tmp_path)
     stock = forks(OLDEST, False, watch, scenario(2, prompts=7, num_train_epochs=2), {})
     epochs = [slice(0, 12), slice(12, 24)]

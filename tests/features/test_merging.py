@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT, SCENARIOS
+from tests.scoring.test_models import hook_the_head
 from tests.support import training
 from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
 from tests.support.training import Scenario, is_training
@@ -217,6 +218,7 @@ def test_the_budget_follows_free_memory_and_leaves_room_for_what_is_to_come(work
     assert largest_call(2 * 10**5) <= one_row < largest_call(2 * 10**6) < largest_call(35 * 10**5) <= whole_step
     assert largest_call(35 * 10**5, customise=let_vllm_sleep) <= one_row
     assert largest_call(35 * 10**5, model={"vocab_size": 5000}) <= one_row  # Its gradients and optimizer state.
+    assert largest_call(10**8, customise=hook_the_head) <= one_row < largest_call(10**8)  # A chunk of its logits.
     deep = {"num_hidden_layers": 8}
     assert largest_call(5 * 10**6, model=deep) < largest_call(5 * 10**6, REENTRANT, model=deep)
 

@@ -1,8 +1,10 @@
 """A probe has to see the model as it will be: once it has trained, in its backward pass, and after any change."""
 
 import dataclasses
+import enum
 import functools
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -277,7 +279,27 @@ def raise_a_rate(model):
             module.rank_dropout["default"] = 0.5
 
 
+class Mode(enum.Enum):
+    APART, MIXED = range(2)
+
+
+def as_its_settings_say(branch, states):
+    return the_batchs_mean(branch, states) if branch.settings.mode is Mode.MIXED else states
+
+
+def with_settings(model):
+    branch = with_branch(as_its_settings_say, model).model.layers[1].mlp
+    branch.settings = SimpleNamespace(mode=Mode.APART)
+    branch.settings.owner = {"settings": branch.settings}  # A cycle.
+    return model
+
+
+def change_the_settings(model):
+    model.model.layers[1].mlp.settings.mode = Mode.MIXED
+
+
 CHANGES = {
+    change_the_settings: ({"adapt": with_settings}, set()),
     drop_the_soft_cap: ({"family": "gemma2"}, FEATURES),
     lower_the_soft_cap: ({"family": "gemma2"}, FEATURES),
     change_the_logit_scale: ({"family": "cohere"}, FEATURES),
@@ -346,13 +368,14 @@ def probes_in_each_step(scenario):
 
 def anneal_and_count(trainer):
     def note(module, inputs, output):
+        module.log[f"call {module.calls}"] = 1.0
         module.calls, module.norms = module.calls + 1, [*module.norms, output.norm().item()]
         for layer in trainer.model.modules():
             if isinstance(getattr(layer, "scaling", None), dict):
                 layer.scaling["default"] = 1 + 0.01 * trainer.state.global_step
 
     mlp = trainer.model.get_base_model().model.layers[0].mlp
-    mlp.calls, mlp.norms = 1, [1.0]
+    mlp.calls, mlp.norms, mlp.log = 1, [1.0], dict.fromkeys(range(20), 1.0)
     mlp.register_forward_hook(note)
 
 
@@ -373,6 +396,50 @@ def test_a_warm_step_runs_no_probe(workers, release, scenario):
     counts = workers(release, True)(probes_in_each_step, scenario)
     assert counts[0] > 0
     assert counts[2:] == [0] * 4  # The second count has the first evaluation's.
+
+
+def test_nor_does_the_second_step_of_a_mixture_of_experts(workers):
+    assert workers(NEW, True)(probes_in_each_step, Scenario({"max_steps": 3}, "mixtral"))[1:] == [0, 0]
+
+
+def guard_the_gradients(trainer):
+    def guard(gradient):
+        if not gradient.isfinite().all():
+            raise FloatingPointError
+
+    first, second = trainer.model.model.layers
+    first.mlp.register_full_backward_hook(lambda module, inputs, outputs: guard(outputs[0]))
+    second.register_forward_hook(
+        lambda module, inputs, output: output.register_hook(guard) and None if output.requires_grad else None
+    )
+
+
+@pytest.mark.parametrize("reads", [its_own_token, the_token_before, the_batchs_mean])
+def test_no_hook_of_the_users_is_sent_a_nan(train_both, reads):
+    assert_parity(*train_both(NEW, _branched(reads, customise=guard_the_gradients)), on=BRANCHES[reads][0])
+
+
+def sets_itself_up_when_it_first_trains(branch, states):
+    if branch.training and not hasattr(branch, "is_ready"):
+        branch.register_buffer("gain", torch.full((32,), 2.0, device=states.device))
+        branch.is_ready = True
+    return states * branch.gain if branch.training else states
+
+
+def test_a_probe_leaves_no_module_half_set_up(train_both):
+    assert_parity(*train_both(NEW, _branched(sets_itself_up_when_it_first_trains)))
+
+
+def train_with_another_default_dtype(scenario):
+    scenario.customise = lambda trainer: torch.set_default_dtype(torch.float64)
+    try:
+        return training.train(scenario)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_default_dtype_is_nothing_to_the_probes(workers):
+    assert active_features(workers(NEW, True)(train_with_another_default_dtype, Scenario())) >= FEATURES
 
 
 def train_with_a_probe_out_of_memory(scenario, failing):

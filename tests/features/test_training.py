@@ -7,6 +7,7 @@ from tests.parity.scenarios import NON_REENTRANT, REENTRANT, SCENARIOS
 from tests.scoring import test_loss
 from tests.support import training
 from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
+from tests.support.stacks import skip_before_torch_2_6
 from tests.support.training import Scenario
 from tests.support.worker import NEW
 
@@ -112,6 +113,7 @@ def test_several_steps_of_adamw(train_both, release, lora):
 
 @pytest.mark.parametrize("saved_by_patched", [True, False])
 def test_resuming_from_either_sides_checkpoint(workers, release, tmp_path, saved_by_patched):
+    skip_before_torch_2_6("Loading an optimizer's state")
     # The checkpoint falls inside a generation batch, and after an epoch that ended mid-step.
     config = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "steps_per_generation": 4}
     scenario = Scenario(ADAMW | config | {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}, prompts=4)

@@ -1,11 +1,13 @@
 """Ways to be wrong or slow that only a GPU has. Each is tested by what we pass to torch."""
 
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from replacements._model import memory
 from replacements._packing import batched
@@ -57,6 +59,7 @@ def train_and_note_attention(scenario):
     calls, sdpa, models = [], torch.nn.functional.scaled_dot_product_attention, []
 
     def noting(query, *args, **options):
+        assert is_training(models[0]) or not torch.backends.cuda.cudnn_sdp_enabled(), "a probe would build a plan"
         if is_training(models[0]):
             calls.append((query.size(0), query.size(2), torch.backends.cuda.cudnn_sdp_enabled()))
         return sdpa(query, *args, **options)
@@ -80,6 +83,24 @@ def test_cudnn_sees_no_shape_of_a_kind_that_stock_would_not_repeat(workers, mult
     assert all(rows == 4 and multiple for rows, _, cudnn in calls if cudnn)
     if multiple and "merging" in disabled:
         assert all(cudnn for _, _, cudnn in calls)
+
+
+def checkpointed_by_hand(reentrant, model):
+    def run(forward, states, **options):
+        return checkpoint(functools.partial(forward, **options), states, use_reentrant=reentrant)
+
+    for layer in model.model.layers:
+        layer.forward = functools.partial(run, layer.forward)
+    return model
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_that_we_cannot_reach_get_no_setting_that_their_recomputation_would_lack(workers, reentrant):
+    scenario = Scenario(adapt=functools.partial(checkpointed_by_hand, reentrant))
+    patched, calls = workers(NEW, True)(train_and_note_attention, scenario)
+    assert_same_update(patched, workers(NEW, False)(training.train, scenario))
+    assert active_features(patched) & FEATURES == FEATURES - {"packing", "sharing"}
+    assert {cudnn for _, _, cudnn in calls} == {True}
 
 
 class Costs(TorchDispatchMode):

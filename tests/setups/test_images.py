@@ -10,6 +10,7 @@ from tests.setups.vision import FAMILIES, as_tensors, encode, vision_trainer
 from tests.support import training
 from tests.support.batches import ROWS, errors_against, padded
 from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
+from tests.support.stacks import skip_before_torch_2_6
 from tests.support.training import Scenario, build_trainer
 from tests.support.worker import NEW, OLD
 
@@ -62,6 +63,8 @@ def _model_extras(encoded, completion_width):
 @pytest.mark.parametrize(("images", "batch_size"), [(_MIXED[0], 2), (_MIXED[1], None)], ids=["in pairs", "at once"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_with_none_one_or_several_images_equal_each_row_alone(workers, release, family, images, batch_size):
+    if family == "gemma3":
+        skip_before_torch_2_6("Gemma 3's mask")
     errors, status = workers(release, True)(errors_with_images, family, images, batch_size)
     assert status.features["head"] == (True, "")
     assert status.features["packing"] == (False, "the batch has images")
@@ -71,6 +74,8 @@ def test_rows_with_none_one_or_several_images_equal_each_row_alone(workers, rele
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_text_alone_is_packed_and_shared_in_spite_of_its_token_types(workers, release, family):
+    if family == "gemma3":
+        skip_before_torch_2_6("Gemma 3's mask")
     errors, status = workers(release, True)(errors_with_images, family, _NO_IMAGES)
     assert status.features["sharing"].active, status
     assert max(errors.values()) < 2e-5, errors
@@ -127,6 +132,8 @@ _ONE_EACH, _SEVERAL = [[1], [2], [3], [4]], [[1, 2], [3], [4, 5, 6], []]
     + [(OLD, "qwen2_5_vl", _SEVERAL), (OLD, "gemma3", _ONE_EACH), (OLD, "llava", _ONE_EACH)],
 )
 def test_training_with_images_is_stocks(workers, version, family, images):
+    if family == "gemma3":
+        skip_before_torch_2_6("Gemma 3's mask")
     patched, stock = (workers(version, each)(train_with_images, family, images) for each in (True, False))
     assert_our_scorer_ran(patched, stock)
     assert active_features(patched) == {"head", "native"}

@@ -23,6 +23,7 @@ from tests.support.comparing import (
     relative_error,
 )
 from tests.support.models import sharpen, with_lora
+from tests.support.stacks import skip_before_torch_2_6
 from tests.support.training import Scenario
 from tests.support.worker import NEW, OLD, ROOT, Worker
 
@@ -245,6 +246,7 @@ def test_lora_on_a_base_of_four_bits(compute_dtype):
 
 
 def test_a_compiled_model_is_left_to_trl(train_both):
+    skip_before_torch_2_6("Compiling a model of transformers 5")
     patched, stock = train_both(
         NEW, Scenario({"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 1})
     )

@@ -1,6 +1,7 @@
 """Where each TRL release is installed, and the libraries that it runs on. The Makefile installs them."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,9 @@ def library_folders(release):
 def folders_of(release):
     own_trl = release in (NEW, OLD, OLDEST)
     return ([] if own_trl else [trl_folder(release)]) + library_folders(release)
+
+
+def skip_before_torch_2_6(what):
+    """For `make torch-oldest`, where stock TRL cannot do this either."""
+    if Version(version("torch")) < Version("2.6"):
+        pytest.skip(f"{what} needs torch 2.6")

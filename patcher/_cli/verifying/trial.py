@@ -67,7 +67,8 @@ def _status_of(trainer: Any) -> Status:
 
 def _save(computed: scores.Computed, path: Path) -> None:
     try:
-        torch.save(tuple(computed), path)
+        with path.open("wb") as file:  # Given a path, torch 2.5 says nothing if the last write fails.
+            torch.save(tuple(computed), file)
     except (OSError, RuntimeError) as error:  # torch's own writer raises the second.
         raise _NotSaved from error
 
