@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replacements._packing import flash
-from replacements._packing.batched import BatchedAttention, fused_attention
+from replacements._packing.batched import BatchedAttention, _cpu_kernel_takes_groups, fused_attention
 from replacements._packing.gather import Gather
 from replacements._packing.prefix_tree import PrefixTree, TreeSize
 from replacements._packing.visibility import Visibility, from_mask_function
@@ -109,7 +109,8 @@ def test_no_mask_is_dense_on_a_cpu_and_the_gathered_keys_are_about_stocks():
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         batched(tree, Visibility(), *tensors)
-    padded_rows = 4 * 5000 * (4 + 2 + 2 + 4) * 8 * 4  # Stock's queries, keys, values and outputs, in bytes.
+    key_heads = 2 if _cpu_kernel_takes_groups() else 4
+    padded_rows = 4 * 5000 * (4 + 2 * key_heads + 4) * 8 * 4  # Stock's queries, keys, values and outputs, in bytes.
     assert sum(saved.values()) < padded_rows
 
 

@@ -12,7 +12,7 @@ from tests.features.test_training import assert_parity
 from tests.head import cases as head
 from tests.selected import cases as selected
 from tests.support import training
-from tests.support.stacks import NEW, ROOT, installed
+from tests.support.stacks import NEW, ROOT, installed, skip_before_torch_2_6
 from tests.support.training import Scenario
 from tests.support.worker import Worker
 
@@ -167,6 +167,8 @@ def compiled_for(target, dtype):
     ids=str,
 )
 def test_it_compiles_and_nothing_but_a_tiles_own_shape_picks_the_variant(compiler, target, dtype):
+    if target[0] == "hip":
+        skip_before_torch_2_6("Linking for ROCm without its toolkit")
     results = compiler(compiled_for, target, dtype)
     assert all(size > 1000 for size, _ in results.values())
     assert {name: specialised for name, (_, specialised) in results.items()} == {

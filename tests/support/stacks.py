@@ -44,6 +44,6 @@ def folders_of(release):
 
 
 def skip_before_torch_2_6(what):
-    """For `make torch-oldest`, where stock TRL cannot do this either."""
+    """For `make torch-oldest`, where the libraries cannot do this without us either."""
     if Version(version("torch")) < Version("2.6"):
         pytest.skip(f"{what} needs torch 2.6")

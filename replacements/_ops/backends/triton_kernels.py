@@ -2,7 +2,8 @@
 
 Triton compiles a kernel anew for each alignment of its arguments, and the order of a sum may follow. So it is told
 nothing about most of them: few variants are compiled, the self-check sees each, and a row's bits follow from the row.
-Every comparison is written so that a NaN passes through it.
+Every comparison is written so that a NaN passes through it. The loops use `while`, since with NumPy 2.4 the
+interpreter of older releases takes no `range`.
 """
 
 import triton
@@ -95,16 +96,18 @@ def fold(
     old_peak, old_mass, old_moment = tl.load(own), tl.load(own + 1), tl.load(own + 2)
 
     peaks, at_target = tl.full([BLOCK], _LOWEST, tl.float32), tl.zeros([BLOCK], tl.float32)
-    for first in range(0, columns, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+    first = 0
+    while first < columns:
+        at, first = first + tl.arange(0, BLOCK), first + BLOCK
         scores, slopes = _scores(row, bias, has_bias, at, at < columns, inner, capped)
         peaks = tl.where((at < columns) & (at != target) & (scores > peaks), scores, peaks)
         at_target = tl.where(at == target, scores, at_target)
     peak = tl.maximum(old_peak, tl.max(peaks, 0))
 
     masses, moments = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for first in range(0, columns, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+    first = 0
+    while first < columns:
+        at, first = first + tl.arange(0, BLOCK), first + BLOCK
         scores, slopes = _scores(row, bias, has_bias, at, at < columns, inner, capped)
         gaps = tl.where((at < columns) & (at != target), _bounded((scores - peak) * outer), _SMALLEST_GAP)
         weights = _weight(gaps)
@@ -122,9 +125,11 @@ def fold(
     tl.store(own, peak)
     tl.store(own + 1, mass)
     tl.store(own + 2, moment)
-    tl.store(own + 3, target_score, mask=(target >= 0) & (target < columns))
-    for first in range(0, hidden_size, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+    if (target >= 0) & (target < columns):
+        tl.store(own + 3, target_score)
+    first = 0
+    while first < hidden_size:
+        at, first = first + tl.arange(0, BLOCK), first + BLOCK
         entries = direction + number * hidden_size + at
         tl.store(entries, tl.load(entries, mask=at < hidden_size) * decay, mask=at < hidden_size)
 
@@ -144,8 +149,9 @@ def differentiate(
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
     row, target = products + number * columns, tl.load(targets + number) - first_column
-    for first in range(0, columns, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+    first = 0
+    while first < columns:
+        at, first = first + tl.arange(0, BLOCK), first + BLOCK
         scores, slopes = _scores(row, bias, has_bias, at, at < columns, inner, capped)
         result = slopes * _gradient(scores, at == target, gradients + number * 5, outer)
         tl.store(row + at, result.to(products.dtype.element_ty), mask=at < columns)
@@ -165,12 +171,13 @@ def score_rows(
     number = tl.program_id(0).to(tl.int64)
     start, target = tl.load(starts + number), tl.load(targets + number)
     valid = (start >= 0) & (start <= size - vocabulary) & (target >= 0) & (target < vocabulary)
-    target_score = tl.load(data + start + target, mask=valid, other=0.0).to(tl.float32)
+    target_score = tl.load(data + tl.where(valid, start + target, 0)).to(tl.float32)
     peak = tl.where(target_score > _LOWEST, target_score, _LOWEST)
     masses, moments = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for first in range(0, vocabulary, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        counted = valid & (at < vocabulary) & (at != target)
+    first = 0
+    while first < vocabulary:
+        at, first = first + tl.arange(0, BLOCK), first + BLOCK
+        counted = (at < tl.where(valid, vocabulary, 0)) & (at != target)
         scores = tl.load(data + start + at, mask=counted, other=0.0).to(tl.float32)
         new_peak = tl.max(tl.where(counted & (scores > peak), scores, peak), 0)
         shift = _bounded((peak - new_peak) * scale)
@@ -186,11 +193,12 @@ def score_rows(
     excess = tl.where(target_gap == 0, mass, (mass - 1.0) + target_weight)
     log_mass = _log1p(excess)
     moment = tl.sum(moments, 0) + target_weight * _bounded(target_gap)
-    own = results + number * 4
-    tl.store(own, target_gap - log_mass, mask=valid)
-    tl.store(own + 1, log_mass - moment / (1.0 + excess), mask=valid)
-    tl.store(own + 2, peak, mask=valid)
-    tl.store(own + 3, log_mass, mask=valid)
+    if valid:
+        own = results + number * 4
+        tl.store(own, target_gap - log_mass)
+        tl.store(own + 1, log_mass - moment / (1.0 + excess))
+        tl.store(own + 2, peak)
+        tl.store(own + 3, log_mass)
 
 
 @triton.jit(do_not_specialize=[*_ROWS, "gradients", "into", "into_rows", "places"])
@@ -210,9 +218,10 @@ def differentiate_rows(
     start, target, place = tl.load(starts + number), tl.load(targets + number), tl.load(places + number)
     valid = (start >= 0) & (start <= size - vocabulary) & (target >= 0) & (target < vocabulary)
     valid = valid & (place >= 0) & (place < into_rows)
-    for first in range(0, vocabulary, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        inside = valid & (at < vocabulary)
+    first = 0
+    while first < vocabulary:
+        at, first = first + tl.arange(0, BLOCK), first + BLOCK
+        inside = at < tl.where(valid, vocabulary, 0)
         scores = tl.load(data + start + at, mask=inside, other=0.0).to(tl.float32)
         result = _gradient(scores, at == target, gradients + number * 5, scale)
         tl.store(into + place * vocabulary + at, result.to(into.dtype.element_ty), mask=inside)
