@@ -61,13 +61,13 @@ torch-oldest torch-newest: torch-%: .stacks/torch-%/.built setup
 	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) $(addprefix --ignore=,$(SLOW_TESTS))
 	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) tests/kernels/test_triton.py
 
-# A whole environment, of several gigabytes: PyPI's torch brings CUDA. A name's first pin wins.
+# A whole environment, of several gigabytes: PyPI's torch brings CUDA. A name's first pin wins. Delete it for a newer torch.
 # Users of torch 2.5 have an older TRL, such as the tests' 0.24. So that the tests of 1.20 run there too, it is installed
 # without its requirements, and that torch is given the one name that it misses.
 .stacks/torch-%/.built: requirements/torch-%.txt requirements/dev.txt .venv/.built
-	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -m venv --clear $(@D)
 	awk -F == '!seen[$$1]++ && $$1 != "trl"' $(filter %.txt,$^) > $(@D)/requirements.txt
-	$(@D)/bin/python -m pip install --quiet --upgrade --requirement $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(@D)/requirements.txt
 	$(@D)/bin/python -m pip install --quiet --no-deps $$(grep ^trl== requirements/dev.txt)
 	$(if $(filter oldest,$*),echo 'from torch.distributed._composable.fsdp import FSDPModule' >> $$(echo $(@D)/lib/*/site-packages/torch/distributed/fsdp/__init__.py))
 	$(@D)/bin/python -m pip install --quiet --editable .
