@@ -24,23 +24,26 @@ def word_tokenizer(words):
     )
 
 
+def tokenizer():
+    return word_tokenizer(_VOCABULARY)
+
+
 def launch_bound():
-    """The model and its tokenizer. It has the operators of a 28-layer Qwen3, and next to no arithmetic."""
+    """It has the operators of a 28-layer Qwen3, and next to no arithmetic."""
     import torch
     from transformers import AutoModelForCausalLM, Qwen3Config
 
     sizes = {"hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 28, "vocab_size": 515}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes, **heads, pad_token_id=0, eos_token_id=1))
-    return model, word_tokenizer(_VOCABULARY)
+    return AutoModelForCausalLM.from_config(Qwen3Config(**sizes, **heads, pad_token_id=0, eos_token_id=1))
 
 
 def save(folder, size, device):
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    word_tokenizer(_VOCABULARY).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
     config = LlamaConfig(
         **SIZES[size],
         vocab_size={"1.5B": 151_936, "60M": 49_152, "tiny": 64}[size],

@@ -22,7 +22,7 @@ from benchmarks.training_run import (
     train,
     workload_of,
 )
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import OTHER_MODELS, WORKLOADS
 from patcher._replay.rollouts import RolloutsError, read_rollouts
 
 
@@ -108,7 +108,8 @@ def setting_for(workload, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated; default: all")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS | OTHER_MODELS, help="may be repeated")
+    parser.add_argument("--other-models", action="store_true", help="hybrids, experts, Gemma 4 and pictures")
     add_setting_options(parser)
     parser.add_argument("--time-only", action="store_true", help="leave out the runs for memory, operators and FLOPs")
     parser.add_argument("--as-it-is", action="store_true", help="also time TRL with its CPU head scoring padding")
@@ -120,7 +121,7 @@ def main():
     print(f"{measure.hardware(options.device)}, {options.model}, {options.dtype}\n")
     print_header()
     peers = [INVARIANT] * options.invariant + [AS_IT_IS] * options.as_it_is
-    for workload in options.workload or WORKLOADS:
+    for workload in options.workload or (OTHER_MODELS if options.other_models else WORKLOADS):
         setting = setting_for(workload, options)
         report(setting, time_only=options.time_only, peers=peers)
         if options.old_trl:

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import patcher
-from benchmarks import measure, offline_model
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import families, measure, offline_model
+from benchmarks.operators import Operators
+from benchmarks.workloads import OTHER_MODELS, WORKLOADS, Workload
 from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
 
 OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
@@ -36,13 +37,14 @@ _FLAGS = {
     INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
     **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},
 }
+_PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OLD_STACK = Path(__file__).parents[1] / ".stacks" / "trl-0.24"
 
 
 @dataclass(frozen=True)
 class Setting:
     workload: str | Workload
-    """One that is given by name is one of WORKLOADS."""
+    """One that is given by name is one of WORKLOADS or OTHER_MODELS."""
     model: str
     rollouts: str | None
     device: str
@@ -67,33 +69,31 @@ class Result:
     """A NumPy array: a tensor would not outlive the process that sends it."""
 
 
-class Operators(TorchDispatchMode):
-    """Counts operators, and the FLOPs of products and of the pairs of tokens that a causal mask leaves attention."""
-
-    def __init__(self):
-        super().__init__()
-        self.count = self.flops = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += 1
-        name = function.overloadpacket.__name__.rstrip("_")
-        if name in ("mm", "bmm", "addmm", "baddbmm"):
-            left, right = args[1:3] if "add" in name else args[:2]
-            self.flops += 2 * left.numel() * right.size(-1)
-        elif name == "_linear_pointwise":
-            self.flops += 2 * args[0].numel() * args[1].size(0)
-        elif name.startswith(("_scaled_dot_product", "_efficient_attention")):
-            backward = name.endswith("backward")
-            query, key = args[1:3] if backward else args[:2]
-            axis = 1 if name.startswith("_efficient") else 2
-            mean_keys = key.size(axis) - (query.size(axis) - 1) / 2
-            self.flops += int((10 if backward else 4) * query.numel() * mean_keys)
-        return function(*args, **(kwargs or {}))
-
-
 def workload_of(setting):
     named = isinstance(setting.workload, str)
-    return WORKLOADS[setting.workload] if named else setting.workload
+    return (WORKLOADS | OTHER_MODELS)[setting.workload] if named else setting.workload
+
+
+def _model_and_processor(setting, workload):
+    dtype = getattr(torch, setting.dtype)
+    if workload.tower:
+        from transformers import AutoModelForImageTextToText, AutoProcessor
+
+        processor = AutoProcessor.from_pretrained(_PICTURE_MODEL, padding_side="left")
+        processor.image_processor.do_image_splitting = False  # 17 tiles would take stock TRL minutes a step on a CPU.
+        return AutoModelForImageTextToText.from_pretrained(_PICTURE_MODEL, dtype=dtype), processor
+    if workload.family:
+        model = families.model_of(workload.family, launch_bound=workload.launch_bound)
+        return model.to(dtype), offline_model.tokenizer()
+    if workload.launch_bound:
+        return offline_model.launch_bound().to(dtype), offline_model.tokenizer()
+    return load_model(setting.model, setting.dtype), load_tokenizer(setting.model)
+
+
+def _noise_picture(seed):
+    from PIL import Image
+
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 64, 3), dtype=np.uint8))
 
 
 def build_trainer(setting, folder, **config):
@@ -101,19 +101,17 @@ def build_trainer(setting, folder, **config):
 
     workload = workload_of(setting)
     groups = workload.groups(setting.rollouts)
-    if workload.launch_bound:
-        model, tokenizer = offline_model.launch_bound()
-        model = model.to(getattr(torch, setting.dtype))
-    else:
-        model, tokenizer = load_model(setting.model, setting.dtype), load_tokenizer(setting.model)
+    model, processor = _model_and_processor(setting, workload)
     torch.manual_seed(0)
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    adapted = r".*text_model.*_proj" if workload.tower == "frozen" else "all-linear"
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=adapted, task_type="CAUSAL_LM"))
     return replaying_trainer(
         model,
-        tokenizer,
+        processor,
         groups,
         folder,
         generate=bool(workload.generated_tokens),
+        pictures=[_noise_picture(number) for number in range(len(groups))] if workload.tower else (),
         per_device_train_batch_size=workload.batch_size,
         gradient_accumulation_steps=workload.accumulation,
         generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, len(groups[0].completions)),

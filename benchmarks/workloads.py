@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from benchmarks.families import FAMILIES
 from patcher._replay.rollouts import Group, read_rollouts
 
 # Each is one token after a space, in common vocabularies.
@@ -59,6 +60,10 @@ class Workload:
     """If set, the model really generates up to this many, and only the rewards are replayed."""
     launch_bound: bool = False
     """It runs on a model so narrow that the host's time is all that a call costs, whatever `--model` is."""
+    family: str | None = None
+    """One of FAMILIES, in place of `--model`."""
+    tower: str | None = None
+    """If set, SmolVLM sees one picture in each prompt. Its vision tower has `adapters`, or is `frozen`."""
 
 
 def _long_prompts(rollouts):
@@ -81,6 +86,17 @@ def _one_length(prompt, completion, rollouts):
     return synthetic(2, (prompt, prompt), (completion - 1, completion - 1), tied_share=0)
 
 
+def _groups_of_eight(rollouts):
+    return synthetic(8, (400, 400), (31, 95), tied_share=0)
+
+
+def _questions(rollouts):
+    def chat(group):
+        return replace(group, prompt=[{"role": "user", "content": group.prompt}])
+
+    return [chat(group) for group in synthetic(4, (10, 30), (15, 47), tied_share=0)]
+
+
 WORKLOADS = {
     "rollouts": Workload(_recorded_or_alike, batch_size=8, accumulation=2, steps=4),
     "few-shot": Workload(_with_worked_examples, batch_size=4, accumulation=2, steps=4),
@@ -91,6 +107,12 @@ WORKLOADS = {
     "launch-2x8": _launch_bound(2, 8, tied_share=0.46),
     "launch-8x2": _launch_bound(8, 2),
     "launch-32x1": _launch_bound(32, 1),
+}
+OTHER_MODELS = {
+    **{name: Workload(_groups_of_eight, batch_size=2, accumulation=4, steps=4, family=name) for name in FAMILIES},
+    **{f"launch-{name}": replace(_launch_bound(1, 8), steps=8, family=name) for name in FAMILIES},
+    "pictures": Workload(_questions, batch_size=4, accumulation=1, steps=2, tower="adapters"),
+    "pictures-frozen-tower": Workload(_questions, batch_size=4, accumulation=1, steps=2, tower="frozen"),
 }
 
 # A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.

@@ -56,18 +56,28 @@ def prompt_text(prompt: str | Messages, tokenizer: Any) -> str:
 
 
 def replaying_trainer(
-    model: Any, tokenizer: Any, groups: Sequence[Group], folder: str, *, generate: bool = False, **settings: Any
+    model: Any,
+    tokenizer: Any,
+    groups: Sequence[Group],
+    folder: str,
+    *,
+    generate: bool = False,
+    pictures: Sequence[Any] = (),
+    **settings: Any,
 ) -> Any:
-    """`settings` go to GRPOConfig. With `generate` the model really generates, and only the rewards are replayed."""
+    """`settings` go to GRPOConfig. With `generate` the model really generates, and only the rewards are replayed.
+
+    With `pictures`, one for each group, `tokenizer` is the model's processor and the prompts are messages.
+    """
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     known = {field.name for field in dataclasses.fields(GRPOConfig)}
     settings = _SETTINGS | {"num_generations": len(groups[0].completions), "max_prompt_length": None} | settings
     settings = {name: value for name, value in settings.items() if name in known or name not in _ONLY_IN_SOME_RELEASES}
-    prompts = [prompt_text(group.prompt, tokenizer) for group in groups]
-    dataset = Dataset.from_dict({"prompt": prompts, "group": range(len(groups))})
-    replay = _Replay(groups, tokenizer)
+    prompts = [group.prompt if pictures else prompt_text(group.prompt, tokenizer) for group in groups]
+    columns = {"prompt": prompts, "group": range(len(groups))} | ({"image": pictures} if pictures else {})
+    dataset, replay = Dataset.from_dict(columns), _Replay(groups, tokenizer.tokenizer if pictures else tokenizer)
     trainer = GRPOTrainer(model, replay.reward, GRPOConfig(folder, **settings), dataset, processing_class=tokenizer)
     replay.follow(trainer)
     if not generate:

@@ -50,7 +50,7 @@ def share_of_layers(modules: Modules) -> float:
 
 
 def switched_off(modules: Modules) -> AbstractContextManager[None]:
-    return _changed(modules, lambda checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
+    return _changed(modules, lambda owner, checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
 
 
 def switched_on(
@@ -64,28 +64,46 @@ def switched_on(
 
 def non_reentrant(modules: Modules) -> AbstractContextManager[None]:
     """A reentrant checkpoint builds no graph inside a layer, and runs a backward pass of its own for each call."""
-    return _changed(modules, lambda checkpoint: functools.partial(checkpoint, use_reentrant=False))
+    return _changed(modules, lambda owner, checkpoint: functools.partial(checkpoint, use_reentrant=False))
 
 
 def recomputing_within(
     modules: Modules, scope: Callable[[], AbstractContextManager[None]]
 ) -> AbstractContextManager[None]:
     """Layers checkpointed in here enter `scope()` whenever they run, so during the backward pass too."""
+    return _scoped(modules, lambda owner: scope())
 
-    def scoped(checkpoint: _Checkpoint, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+
+@contextmanager
+def forwards_swapped(modules: Modules, forwards: dict[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """These modules run another `forward` in here, and wherever a layer that ran in here is recomputed."""
+
+    @functools.cache
+    def inside(owner: torch.nn.Module) -> list[tuple[torch.nn.Module, Callable[..., Any]]]:
+        return [(each, forwards[each]) for each in Modules(owner).all if each in forwards]
+
+    again = _scoped(modules, lambda owner: swapped("forward", inside(owner))) if forwards else nullcontext()
+    with swapped("forward", forwards.items()), again:
+        yield
+
+
+def _scoped(
+    modules: Modules, scope: Callable[[torch.nn.Module], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    def scoped(owner: Any, checkpoint: _Checkpoint, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
-            with scope():
+            with scope(owner):
                 return layer(*args, **kwargs)
 
         return checkpoint(run, *args, **kwargs)
 
-    return _changed(modules, lambda checkpoint: functools.partial(scoped, checkpoint))
+    return _changed(modules, lambda owner, checkpoint: functools.partial(scoped, owner, checkpoint))
 
 
 @contextmanager
-def _changed(modules: Modules, change: Callable[[_Checkpoint], _Checkpoint]) -> Iterator[None]:
+def _changed(modules: Modules, change: Callable[[torch.nn.Module, _Checkpoint], _Checkpoint]) -> Iterator[None]:
     def under(name: str) -> AbstractContextManager[None]:
-        return swapped(name, ((module, change(vars(module)[name])) for module in modules.having(name)))
+        return swapped(name, ((module, change(module, vars(module)[name])) for module in modules.having(name)))
 
     with under(_FUNCTION), under(_WRAPPERS_FUNCTION):
         yield

@@ -30,11 +30,14 @@ class Findings:
         """What trained in the last pass with a gradient, and under which checkpoints. None before the first."""
         self._found: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, probe: Callable[[], _Finding]) -> _Finding:
-        """Runs a probe on first use. Later calls give the same finding, or step aside for the same reason."""
+    def once(self, key: Hashable, probe: Callable[[], _Finding], *, on_this_rank: bool = False) -> _Finding:
+        """Runs a probe on first use. Later calls give the same finding, or step aside for the same reason.
+
+        The ranks agree on it, unless it is `on_this_rank`: for a probe that others may not reach.
+        """
         if key not in self._found:
             try:
-                self._found[key] = agreed(self.engine, probe)
+                self._found[key] = probe() if on_this_rank else agreed(self.engine, probe)
             except _Undecided:
                 raise
             except StepAside as reason:

@@ -59,9 +59,9 @@ def _watch(inspected: "Inspected", device: torch.device, token_types: tuple[str,
             inputs |= dict.fromkeys(token_types, torch.zeros_like(tokens))
             # An engine frees the weights that it gathered for a graph only in a backward pass.
             upstream = torch.zeros_like if trains and inspected.findings.engine.joint_forward else None
-            in_torch, elsewhere = _streams(device)
+            in_torch, elsewhere = random_streams(device)
             run_trial(inspected, inputs, scope, upstream=upstream)
-            now_in_torch, now_elsewhere = _streams(device)
+            now_in_torch, now_elsewhere = random_streams(device)
             reason = _changed_statistic(statistics)
         outside = (
             "the model or a hook in it draws a number in each call, with Python or NumPy"
@@ -92,7 +92,7 @@ def _name(module: nn.Module) -> str:
     return f"the model's {adapter[1] + ' ' if adapter else ''}{type(module).__name__}"
 
 
-def _streams(device: torch.device) -> tuple[object, object]:
+def random_streams(device: torch.device) -> tuple[object, object]:
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     _, key, position, *_ = np.random.get_state()
     in_torch = [each.numpy().tobytes() for each in (torch.get_rng_state(), *on_device)]

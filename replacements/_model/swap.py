@@ -1,5 +1,6 @@
 """Changes to a model that are undone on the way out, whatever happens."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
@@ -10,6 +11,7 @@ from torch import nn
 from replacements._model.modules import Modules
 
 _ABSENT = object()
+_ROUTER_LOSS = "load_balancing_loss_func"
 
 
 @contextmanager
@@ -55,3 +57,9 @@ class Snapshot:
 def without_rotary_offsets(modules: Modules) -> AbstractContextManager[None]:
     """Qwen's vision-language models keep the offsets of their last batch with images, and may add them to the next."""
     return swapped("rope_deltas", [(module, None) for module in modules.having("rope_deltas")])
+
+
+def without_own_router_loss(modules: Modules) -> AbstractContextManager[None]:
+    """A model that returns its router's logits also computes a loss from them, in its own layout. Nothing reads it."""
+    files = {sys.modules.get(kind.__module__) for kind in set(map(type, modules.having("config")))}
+    return swapped(_ROUTER_LOSS, [(each, lambda *args, **kwargs: 0) for each in files if hasattr(each, _ROUTER_LOSS)])

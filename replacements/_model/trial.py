@@ -12,7 +12,7 @@ from replacements._model import checkpoints
 from replacements._model.modules import Modules, layers_of
 from replacements._model.precision import precision_of
 from replacements._model.probing import embedding_gradients
-from replacements._model.swap import swapped
+from replacements._model.swap import swapped, without_own_router_loss
 
 if TYPE_CHECKING:
     from replacements._model.inspected import Inspected
@@ -87,7 +87,7 @@ def _call(inspected: "Inspected", inputs: dict[str, Tensor]) -> tuple[Tensor, to
     def note_precision(module: nn.Module, arguments: Any, embeddings: Tensor) -> None:
         precisions.append(precision_of(inspected.modules, embeddings))  # Only in here is the engine's autocast on.
 
-    with model.get_input_embeddings().register_forward_hook(note_precision):
+    with model.get_input_embeddings().register_forward_hook(note_precision), without_own_router_loss(inspected.modules):
         if isinstance(inspected.head, str):
             logits = model(**inputs, use_cache=False).logits
             states = logits.where(logits.abs() < _MASKED_LOGIT, 0)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
-from replacements._model.inspected import Inspected
+from replacements._model.inspected import Inspected, takes
 from replacements._model.modules import Modules
 from replacements._model.scopes import call_scope
 from replacements._model.swap import swapped
@@ -42,6 +42,7 @@ class _Call:
     cache: KVCache | None
     """Read if the tree has cached tokens, and filled otherwise."""
     split: Split | None
+    has_positions: bool
 
 
 @dataclass(eq=False)
@@ -56,6 +57,12 @@ class _PackedMask:
     def visible(self) -> visibility.Visibility:
         """Read on first use: some models build masks that no layer gets, such as a window of 0."""
         return self.read_visibility()
+
+    def __getitem__(self, parts: Any) -> "_PackedMask":
+        """Layers that reuse keys cut the mask to the positions whose logits are wanted. We want all."""
+        if not (isinstance(parts, tuple) and all(part in (slice(None), slice(0, None)) for part in parts)):
+            raise StepAside("the model edits its attention mask")
+        return self
 
 
 class _Swap:
@@ -79,7 +86,7 @@ def packed_attention(
     """In here the model takes `tree.model_inputs()`, or with `split` this rank's slice of them."""
     _register()
     swap = _Swap(inspected.modules)
-    call = _Call(tree, inspected.attention, cache, split)
+    call = _Call(tree, inspected.attention, cache, split, takes(inspected.model, "position_ids"))
     builders = inspected.modules.of_class(lambda kind: hasattr(kind, _MASK_METHOD))
     masks = swapped(_MASK_METHOD, [(each, functools.partial(_build_mask, each, call)) for each in builders])
     token = _current.set(call)
@@ -124,6 +131,8 @@ def _attend(
     if not isinstance(attention_mask, _PackedMask):
         raise StepAside("the model builds its attention mask itself")
     call = attention_mask.call
+    if not call.has_positions:
+        raise StepAside("the model takes no position ids")
     _check_options(options, call.implementation, attention_mask.visible.window)
     if call.implementation != "eager" and torch.is_autocast_enabled(query.device.type):
         # Autocast would do this inside the operator, too late for the choice of a fused kernel.

@@ -1,4 +1,4 @@
-"""Copies packed tokens into the order that an attention kernel needs."""
+"""Copies packed tokens into the order that a kernel or a module needs."""
 
 from typing import Any
 
@@ -15,11 +15,15 @@ class Gather:
     def __init__(self, indices: Indices, count: int, device: torch.device) -> None:
         in_order = np.array_equal(indices, np.arange(count))
         self._indices = None if in_order else torch.as_tensor(indices, device=device)
+        self._repeats = len(indices) > count or np.bincount(indices, minlength=1).max() > 1
 
     def __call__(self, states: Tensor) -> Tensor:
         if self._indices is None:
             return states
-        selected: Tensor = _Select.apply(states, self._indices)  # type: ignore[no-untyped-call]
+        indices = self._indices.to(states.device)  # A model's layers may be on several.
+        if not self._repeats:
+            return states.index_select(0, indices)
+        selected: Tensor = _Select.apply(states, indices)  # type: ignore[no-untyped-call]
         return selected
 
 

@@ -53,11 +53,13 @@ def call_cost(inspected: Inspected, device: torch.device) -> float:
     return work / (costs.size_of(inspected).parameters_per_layer + _ELEMENTWISE_WORK)
 
 
-def choose(inspected: Inspected, device: torch.device, longest_row: int, reserve: Callable[[], Reserve]) -> Budget:
-    """Raises StepAside if the model's memory cannot be measured."""
+def choose(
+    inspected: Inspected, device: torch.device, longest_row: int, reserve: Callable[[], Reserve], input_bytes: float = 0
+) -> Budget:
+    """Raises StepAside if the model's memory cannot be measured. `input_bytes` is what pictures add to a token."""
     if (tokens := _flags.current().max_tokens) is not None:
         return Budget(tokens)
-    per_token = costs.bytes_per_token(inspected, device, longest_row)
+    per_token = costs.bytes_per_token(inspected, device, longest_row) + input_bytes
     size, share_of_device, processes, can_redo = reserve()
     if isinstance(inspected.head, OwnHead):
         size += _COPIES_OF_OWN_LOGITS * chunk_bytes(device)

@@ -12,7 +12,8 @@ from replacements._distributed.agreement import largest
 from replacements._model import checkpoints
 from replacements._model.memory import keep_freed_host_memory
 from replacements._packing.attention import KVCache
-from replacements._packing.prefix_tree import PrefixTree
+from replacements._packing.prefix_tree import Indices, PrefixTree
+from replacements._packing.towers import each_picture_once
 from replacements._scoring import inputs, schedule
 from replacements._scoring.features import Plan
 from replacements._scoring.inputs import ModelInputs
@@ -34,7 +35,7 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
 
     trained = {row.number for call, _, _ in made if call.gradient for row in call.rows}
     skipped = sum(not row.trains and row.number not in trained for row in plan.rows)
-    tokens = sum(given.tensors["input_ids"].numel() for _, given, _ in made)
+    tokens = sum(given.distinct or given.tensors["input_ids"].numel() for _, given, _ in made)
     work = Counter(tokens=tokens, calls=len(made), skipped=skipped)
     # A prefill's gradient comes through its cache. DDP also expects one at the output of the call that it saw.
     scoring = [each for each in made if not each[0].prefill or request.needs_backward]
@@ -57,21 +58,33 @@ def _run(request: Request, plan: Plan, calls: list[Call]) -> list[_Made]:
         cache = {} if call.prefill else cache
         if not (call.rows or call.prefill):
             given = inputs.stand_in(request)
-        elif plan.policy.layout == "padded":
-            numbers = [row.number for row in call.rows]
-            given = inputs.padded(
-                request, numbers, keep_padding=plan.keep_padding, may_avoid_cudnn=plan.may_avoid_cudnn
-            )
+        elif plan.route and plan.route.on_tree:
+            given = inputs.packed(request, call, plan.route, cache, share=plan.policy.layout == "shared")
         else:
-            given = inputs.packed(request, call, cache, share=plan.policy.layout == "shared")
+            given = _on_rows(request, plan, call)
         # One call for each backward pass goes through DDP, so ranks with other rows still make the same collectives.
         through_engine = call is first_to_train or request.inspected.engine.joint_backward
         with torch.set_grad_enabled(call.gradient):
             outputs = call_model(request, given, through_engine=through_engine)
-        made.append((call, given._replace(scope=nullcontext()), outputs))  # The scope would keep its KV cache.
+        # The scope would keep its KV cache, and the tensors a copy of the pictures.
+        made.append(
+            (call, given._replace(scope=nullcontext(), tensors={"input_ids": given.tensors["input_ids"]}), outputs)
+        )
         if plan.policy.gradient and not call.gradient:
             torch.clear_autocast_cache()  # See `with_gradient`.
     return made
+
+
+def _on_rows(request: Request, plan: Plan, call: Call) -> ModelInputs:
+    numbers = [row.number for row in call.rows]
+    given = inputs.padded(request, numbers, keep_padding=plan.keep_padding, may_avoid_cudnn=plan.may_avoid_cudnn)
+    if plan.route and call.moves:
+        given = inputs.on_distinct_tokens(request, call, plan.route, given, share=plan.policy.layout == "shared")
+    if "pixel_values" in given.tensors:
+        request.pictures.have_trained |= call.gradient
+        once = each_picture_once(request.inspected, plan.towers, request.pictures)
+        given = given._replace(scope=inputs.both(given.scope, once))
+    return given
 
 
 def _spread(batch: Batch, destinations: list[Tensor], scores: list[Tensor]) -> Tensor:
@@ -94,13 +107,14 @@ def _tied(entropy: Tensor, rows: list[Row]) -> Tensor:
 
 
 def _router_losses(request: Request, plan: Plan, made: list[_Made]) -> Tensor:
-    """Under a router loss nothing is shared or skipped, so the calls hold each row's tokens once, in order."""
-    made = [each for each in made if each[0].rows]
-    masks = [given.tensors["attention_mask"] for _, given, _ in made]
-    sizes = [0] * len(schedule.split(plan.rows, request.batch.batch_size))
-    for (call, _, _), mask in zip(made, masks, strict=True):
-        for row in call.rows:
-            length = mask.size(1) if plan.policy.layout == "padded" else len(row.tokens)
-            sizes[row.number // request.batch.batch_size] += length
-    logits = [outputs.router_logits for _, _, outputs in made]
-    return router_losses(request.inspected.model, logits, [mask.flatten() for mask in masks], sizes)
+    """A shared token counts once for each row that has it."""
+    size = request.batch.batch_size
+    tokens: list[list[Indices]] = [[np.zeros(0, np.int64)] for _ in schedule.split(plan.rows, size)]
+    logits: list[tuple[Tensor, ...]] = []
+    for call, given, outputs in made:
+        if call.rows and outputs.router_logits:
+            start = sum(len(earlier[0]) for earlier in logits)
+            logits.append(outputs.router_logits)
+            for row, path in zip(call.rows, given.paths[len(logits[-1][0])], strict=True):
+                tokens[row.number // size].append(start + path)
+    return router_losses(request.inspected.model, logits, [np.concatenate(each) for each in tokens])

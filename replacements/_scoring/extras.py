@@ -63,10 +63,10 @@ def _checked(input_ids: Tensor, optional: dict[str, Any]) -> Extras:
     for name, types in token_types.items():
         if not isinstance(types, Tensor) or types.shape != input_ids.shape:
             raise StepAside(f"the batch's {name} is not shaped like its token ids")
-    return Extras(token_types, _images_by_row(optional, len(input_ids)))
+    return Extras(token_types, images_by_row(optional, len(input_ids)))
 
 
-def _images_by_row(optional: dict[str, Any], rows: int) -> dict[str, _Ragged]:
+def images_by_row(optional: dict[str, Any], rows: int) -> dict[str, _Ragged]:
     given = {name: optional[name] for name in IMAGE_TENSORS if optional.get(name) is not None}
     if not given:
         return {}

@@ -13,28 +13,35 @@ from patcher import _flags, _status
 from replacements._distributed.agreement import agreed, on_every_rank
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
+from replacements._model.noise import TOKEN_TYPES
 from replacements._model.own_head import OwnHead
 from replacements._packing import probe
-from replacements._scoring import budget
+from replacements._packing.routes import Route
+from replacements._packing.towers import Tower
+from replacements._scoring import budget, pictures, schedule
 from replacements._scoring.request import Batch, Request
 from replacements._scoring.schedule import Budget, Policy, Row
 from replacements._step_aside import StepAside, refuse, why_not
 
 _Choice = TypeVar("_Choice")
 _DROPOUT_NOTE = "dropout draws differ from TRL's, and have the same distribution"
-_ROUTER = "the router's loss counts a prompt once for each of its completions"
+_ROUTER = "under batch invariance a prompt runs in a call of its own, which the router's loss cannot count"
 _HOLE = "the attention mask has padding inside a row"
 
 
 class Plan(NamedTuple):
     rows: list[Row]
     policy: Policy
+    route: Route | None
+    """None if the rows are only padded."""
     keep_padding: bool
     """The padding must stay where TRL put it."""
     why_rows_stay: str | None
     """Why rows cannot leave their micro-batch, or be joined by another's."""
     may_avoid_cudnn: bool
     """In a padded call. A checkpoint that we cannot reach would recompute with another kernel."""
+    towers: tuple[Tower, ...]
+    """Those that get each distinct picture once."""
 
 
 def decide(feature: str, choose: Callable[[], _Choice], *notes: str) -> _Choice | None:
@@ -62,54 +69,71 @@ def make_plan(request: Request) -> Plan:
     # Under batch invariance a row runs alone, and must take the same route in every batch.
     width = max(len(row.tokens) for row in rows) if invariant else batch.input_ids.size(1)
     keep_padding = request.why_padding_counts or why_padding_stays(inspected, width, device) or request.why_batch_stays
-    rows_stay = keep_padding or batch.extras.why_not_packed() or (_HOLE if has_hole else None)
-    no_packing = rows_stay or traits.depends_on_packed_index(width * (1 if invariant else batch.batch_size))
+    towers: tuple[Tower, ...] = ()
+    try:
+        towers = pictures.towers_of(request)
+    except StepAside as reason:
+        keep_padding = keep_padding or str(reason)
+    rows_stay = keep_padding or (_HOLE if has_hole else None)
+    too_long = traits.depends_on_packed_index(width * (1 if invariant else batch.batch_size))
+    no_tree = batch.extras.why_not_packed() or too_long
     if invariant:
         checkpoints.require_known(inspected.modules)
-        refuse(no_packing or ("the model has dropout. Set it to 0" if inspected.has_dropout else None))
+        refuse(rows_stay or no_tree or ("the model has dropout. Set it to 0" if inspected.has_dropout else None))
 
-    def pack() -> bool:
-        agreed(engine, lambda: refuse(no_packing))  # First, so that every rank runs the probe, or none does.
-        probe.require_packing(inspected, device)
-        return True
+    def pack() -> Route:
+        agreed(engine, lambda: refuse(rows_stay))  # First, so that every rank runs the same probes.
+        reason = why_not(lambda: agreed(engine, lambda: refuse(no_tree)))
+        given = batch.extras.token_types
+        types = tuple(name for name in TOKEN_TYPES if reason and not on_every_rank(engine, name not in given))
+        plain = invariant or ranks > 1
+        found = probe.find_route(inspected, device, why_no_tree=reason, plain_tree_only=plain, token_types=types)
+        if request.with_router_loss:
+            probe.require_router_logits(inspected, device, found)
+        return found
 
     def share() -> bool:
-        refuse(_flags.needs("sharing") if not packed else _ROUTER if request.for_router else None)
-        probe.require_sharing(inspected, device, through_cache=invariant)
+        if route is None:
+            raise StepAside(_flags.needs("sharing"))
+        refuse(_ROUTER if request.for_router and invariant else None)
+        probe.require_sharing(inspected, device, route, through_cache=invariant)
         return True
 
     def skip() -> list[bool]:
         if isinstance(request.idle, str):
             raise StepAside(request.idle)
-        # A vision tower's gradient is zero or absent, depending on the rows that run, and Adam cares.
-        refuse(keep_padding or batch.extras.why_not_packed())
-        return request.idle
+        refuse(keep_padding)
+        return pictures.idle_rows(request, rows, request.idle)
 
     note = _DROPOUT_NOTE if inspected.has_dropout else ""
     _report_head(inspected, "" if keep_padding else note)
-    packed = decide("packing", pack, f"each row is split over {ranks} ranks" if ranks > 1 else "", note)
-    if ranks > 1 and not packed:
+    route = decide("packing", pack, f"each row is split over {ranks} ranks" if ranks > 1 else "", note)
+    if ranks > 1 and route is None:
         raise StepAside(_status.status().features["packing"].reason)
-    shared = decide("sharing", share, note)
-    idle = decide("skipping", lambda: agreed(engine, skip)) if torch.is_grad_enabled() else None
-    if packed and not request.for_router:  # The router's loss counts even tokens that predict nothing.
+    if route and route.reason:
+        _status.report_on("packing", f"only for position-wise modules, since {route.reason}", note)
+    shared = decide("sharing", share, f"route: {route.name}" if route else "", note)
+    if not (route and route.on_tree):  # A padded call runs even a row without tokens.
+        rows = pictures.told_apart([row._replace(tokens=row.tokens or (0,)) for row in rows], batch)
+    elif not request.for_router:  # The router's loss counts even tokens that predict nothing.
         rows = [row._replace(tokens=row.tokens[:-1] if row.targets else ()) for row in rows]
-    elif not packed:  # A padded call runs even a row without tokens.
-        rows = [row._replace(tokens=row.tokens or (0,)) for row in rows]
+    idle = decide("skipping", lambda: agreed(engine, skip)) if torch.is_grad_enabled() else None
     policy = Policy(
-        "shared" if shared else "packed" if packed else "padded",
+        "shared" if shared else "packed" if route else "padded",
         torch.is_grad_enabled(),
         budget.call_cost(inspected, device),
         request.needs_backward,
         lockstep=engine.joint_forward,
         batch_invariant=invariant,
         ranks_per_call=ranks,
-        width_multiple=batch.width_multiple,
+        width_multiple=1 if route and route.on_tree else batch.width_multiple,
+        has_rows=bool(route and route.has_rows),
     )
     rows = [row._replace(trains=not (idle and idle[row.number])) for row in rows]
-    own_shapes = on_every_rank(engine, not keep_padding) if inspected.attention == "sdpa" and not packed else False
+    padded_sdpa = inspected.attention == "sdpa" and not (route and route.on_tree)
+    own_shapes = padded_sdpa and on_every_rank(engine, not keep_padding)
     may_avoid_cudnn = own_shapes and probe.reaches_every_checkpoint(inspected, device)
-    return Plan(rows, policy, keep_padding is not None, rows_stay, may_avoid_cudnn)
+    return Plan(rows, policy, route, keep_padding is not None, rows_stay, may_avoid_cudnn, towers if shared else ())
 
 
 def merging_budget(request: Request, plan: Plan, reserve: Callable[[], budget.Reserve]) -> Budget:
@@ -121,8 +145,13 @@ def merging_budget(request: Request, plan: Plan, reserve: Callable[[], budget.Re
     refuse("PATCHER_SEQUENCE_PARALLEL is for rows that are too long already" if request.group else None)
     if len(plan.rows) <= batch.batch_size:
         return Budget()
-    chosen = budget.choose(inspected, batch.input_ids.device, batch.input_ids.size(1), reserve)
-    if plan.policy.layout == "padded" or plan.policy.batch_invariant:
+    device, width = batch.input_ids.device, batch.input_ids.size(1)
+    chosen = budget.choose(inspected, device, width, reserve, pictures.bytes_per_token(batch))
+    if _flags.current().max_tokens is None:
+        # A tower's memory is not measured, so it gets no more pixels than in one of TRL's own calls.
+        micro_batches = schedule.split(plan.rows, batch.batch_size)
+        chosen = chosen._replace(pixels=max(sum(row.pixels for row in rows) for rows in micro_batches))
+    if not (plan.route and plan.route.on_tree) or plan.policy.batch_invariant:
         return chosen
     return chosen._replace(tokens=min(chosen.tokens, inspected.traits.index_limit - 1))
 

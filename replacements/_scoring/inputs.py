@@ -1,7 +1,8 @@
 """Builds the inputs of one model call: a packed row, or a padded batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,11 @@ from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
 from replacements._model.scopes import call_scope
+from replacements._packing import routes
 from replacements._packing.attention import KVCache, packed_attention
-from replacements._packing.prefix_tree import PrefixTree
+from replacements._packing.prefix_tree import Indices, PrefixTree
+from replacements._packing.routes import Route
+from replacements._packing.rows import Rows
 from replacements._scoring.request import Request
 from replacements._scoring.schedule import Call
 
@@ -32,6 +36,10 @@ class ModelInputs(NamedTuple):
     scope: AbstractContextManager[None] = nullcontext()
     split: Split | None = None
     """Set if this rank is to run only its slice."""
+    paths: Mapping[int, Sequence[Indices]] = MappingProxyType({})
+    """Where each row's tokens are among those that a module gets, by how many it gets. Only for a router's loss."""
+    distinct: int | None = None
+    """The tokens that position-wise modules get, if fewer than the model does."""
 
 
 def stand_in(request: Request) -> ModelInputs:
@@ -42,8 +50,10 @@ def stand_in(request: Request) -> ModelInputs:
     return ModelInputs(tensors, nothing, nothing, nothing, nothing)
 
 
-def packed(request: Request, call: Call, cache: KVCache, *, share: bool) -> ModelInputs:
-    device, width = request.batch.input_ids.device, request.batch.completion_width
+def packed(request: Request, call: Call, route: Route, cache: KVCache, *, share: bool) -> ModelInputs:
+    inspected, device, width = request.inspected, request.batch.input_ids.device, request.batch.completion_width
+    # A mixer that gets every copy of a shared token would give each a dropout of its own.
+    share = share and (call.moves or not (route.mixers and inspected.has_dropout))
     tree = PrefixTree([row.tokens for row in call.rows] or [call.prefill], share=share, cached=call.cached)
     scored = [np.zeros((3, 0), np.int64)]
     for index, row in enumerate(call.rows):
@@ -51,9 +61,33 @@ def packed(request: Request, call: Call, cache: KVCache, *, share: bool) -> Mode
         scored.append(np.array([sources, row.targets, row.number * width + np.arange(len(sources))], np.int64))
     positions, targets, destinations = torch.as_tensor(np.concatenate(scored, 1), device=device)
     split = Split(request.group, len(tree.tokens)) if request.group else None
-    scope = packed_attention(request.inspected, tree, cache if call.prefill or call.cached else None, split)
-    rows = torch.zeros_like(positions)
-    return ModelInputs(tree.model_inputs(device), rows, positions, targets, destinations, scope, split)
+    if route.mixers:
+        prompt_lengths = [row.prompt_length for row in call.rows] if call.moves else None
+        scope = routes.on_tree(inspected, tree, routes.forwards_on_tree(inspected, route, tree, device, prompt_lengths))
+    else:
+        scope = packed_attention(inspected, tree, cache if call.prefill or call.cached else None, split)
+    tensors, rows = routes.tree_inputs(inspected, tree, device), torch.zeros_like(positions)
+    return ModelInputs(tensors, rows, positions, targets, destinations, scope, split, _paths(request, tree))
+
+
+def on_distinct_tokens(request: Request, call: Call, route: Route, given: ModelInputs, *, share: bool) -> ModelInputs:
+    """`given` is the call as a padded batch."""
+    tree, ids = PrefixTree([row.tokens for row in call.rows], share=share), given.tensors["input_ids"]
+    if len(tree.tokens) == ids.numel():
+        return given
+    forwards = routes.forwards_on_rows(request.inspected, route, Rows(tree, ids.device, ids.size(1)))
+    scope = both(given.scope, checkpoints.forwards_swapped(request.inspected.modules, forwards))
+    return given._replace(scope=scope, paths={**given.paths, **_paths(request, tree)}, distinct=len(tree.tokens))
+
+
+@contextmanager
+def both(outer: AbstractContextManager[None], inner: AbstractContextManager[None]) -> Iterator[None]:
+    with outer, inner:
+        yield
+
+
+def _paths(request: Request, tree: PrefixTree) -> dict[int, list[Indices]]:
+    return {len(tree.tokens): [path for _, path in sorted(tree.paths.items())]} if request.with_router_loss else {}
 
 
 def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoid_cudnn: bool) -> ModelInputs:
@@ -87,7 +121,11 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
     # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.
     repeats = len(numbers) == batch.batch_size and batch.width_multiple > 1
     scope = _without_plans(request.inspected) if may_avoid_cudnn and not repeats else nullcontext()
-    return ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, scope)
+    given = ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, scope)
+    if not request.with_router_loss:
+        return given
+    masks = inputs["attention_mask"].cpu().numpy()
+    return given._replace(paths={masks.size: [at * length + np.flatnonzero(mask) for at, mask in enumerate(masks)]})
 
 
 def _safe_width(request: Request, longest: int) -> int:

@@ -24,7 +24,7 @@ def require_invariance(request: Request, plan: Plan) -> None:
         sequences = [tuple(row[keep != 0].tolist()) for row, keep in zip(ids, mask, strict=True)]
         prompts = mask[:, :-width].sum(1).tolist()
         rows = [Row(at, each[:-1], prompts[at], each[prompts[at] :]) for at, each in enumerate(sequences)]
-        probe = Request(request.inspected._replace(wrapped=model), Batch(ids, mask, width, len(ids)))
+        probe = Request(request.inspected._replace(wrapped=model), Batch(ids, mask, width, len(ids)), request.pictures)
         policy = plan.policy._replace(gradient=torch.is_grad_enabled())
         scored = execute(probe, plan._replace(rows=rows, policy=policy), [rows])
         return torch.stack([scored.logprobs[-1], scored.entropy[-1]]).detach()[:, :5]

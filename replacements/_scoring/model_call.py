@@ -12,7 +12,7 @@ from replacements._distributed.ulysses import Split
 from replacements._model.head import head_replaced, runs_in_float32, vocabulary_of
 from replacements._model.inspected import FusedHead, takes
 from replacements._model.own_head import OwnHead
-from replacements._model.swap import without_rotary_offsets
+from replacements._model.swap import without_own_router_loss, without_rotary_offsets
 from replacements._ops.head.api import IGNORED_TARGET, check_targets, checked_activation
 from replacements._ops.head.function import score_tokens
 from replacements._ops.selected.api import score_logits
@@ -37,7 +37,7 @@ def call_model(request: Request, inputs: ModelInputs, *, through_engine: bool) -
     inspected, head = request.inspected, request.inspected.head
     options = {"use_cache": False} | ({"output_router_logits": True} if request.with_router_loss else {})
     forward = partial(inspected.wrapped if through_engine else inspected.model, **inputs.tensors, **options)
-    with inputs.scope, without_rotary_offsets(inspected.modules):
+    with inputs.scope, without_rotary_offsets(inspected.modules), without_own_router_loss(inspected.modules):
         if isinstance(head, FusedHead):
             scores, router_logits = _fused(request, inputs, forward, head)
         elif isinstance(head, OwnHead):

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from replacements._model.inspected import Inspected
+from replacements._packing.towers import PictureMemory
 from replacements._scoring.extras import NO_EXTRAS, Extras
 
 
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
 class Request(NamedTuple):
     inspected: Inspected
     batch: Batch
+    pictures: PictureMemory
     temperature: float = 1.0
     entropy_will_train: bool = False
     with_router_loss: bool = False
@@ -39,7 +41,7 @@ class Request(NamedTuple):
     why_batch_stays: str | None = None
     """If set, the caller expects the model to see the very batch that was passed."""
     for_router: bool = False
-    """Rows run whole and unshared, as a router's loss needs them, even in a pass without that loss."""
+    """Rows run whole, as a router's loss needs them, even in a pass without that loss."""
     ranks_entropies: bool = False
     """The loss compares entropies with each other, so equal ones must stay equal to the last bit."""
     group: dist.ProcessGroup | None = None

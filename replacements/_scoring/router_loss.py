@@ -1,26 +1,34 @@
 """The load-balancing loss of a mixture of experts, for each of TRL's micro-batches, whatever calls they ran in."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from replacements._model.inspected import Inspected
 from replacements._model.probing import probe_tokens, probing
+from replacements._packing.gather import Gather
+from replacements._packing.prefix_tree import Indices
 from replacements._step_aside import StepAside
 
 
-def router_losses(model: Any, logits: Sequence[tuple[Tensor, ...]], masks: list[Tensor], sizes: list[int]) -> Tensor:
-    """One for each micro-batch. `logits` and `masks` are each call's, and `sizes` each micro-batch's tokens in them.
+def router_losses(model: Any, logits: Sequence[tuple[Tensor, ...]], tokens: Sequence[Indices]) -> Tensor:
+    """One for each micro-batch. `logits` are each call's, and `tokens` each micro-batch's, counted through the calls.
 
     From 1.15, TRL applies Mixtral's function to every mixture of experts. Before, see `require_mixtrals_loss`.
     """
-    if not any(logits):
-        return torch.zeros(len(sizes), device=model.device)
-    layers = [torch.cat(parts).split(sizes) for parts in zip(*logits, strict=True)]
-    micro_batches = zip(zip(*layers, strict=True), torch.cat(masks).split(sizes), strict=True)
-    return torch.stack([_mixtrals_loss(model, own, mask.unsqueeze(0)) for own, mask in micro_batches])
+    if not logits:
+        return torch.zeros(len(tokens), device=model.device)
+    device = logits[0][0].device
+    every = torch.cat([torch.stack([layer.to(device) for layer in call], 1) for call in logits])
+    losses = []
+    for own in Gather(np.concatenate(tokens), len(every), device)(every).split([len(each) for each in tokens]):
+        layers = (own.flatten(0, 1),) if _pools_layers() else own.unbind(1)
+        losses.append(_mixtrals_loss(model, layers, torch.ones(1, len(layers[0]), dtype=torch.long, device=device)))
+    return torch.stack(losses)
 
 
 def require_mixtrals_loss(inspected: Inspected, device: torch.device) -> None:
@@ -38,6 +46,16 @@ def require_mixtrals_loss(inspected: Inspected, device: torch.device) -> None:
                 raise StepAside("the model's router has a loss of its own kind")
 
     inspected.findings.once("router loss", prove)
+
+
+@functools.cache
+def _pools_layers() -> bool:
+    """Whether Mixtral's function takes one mean over all layers. They can then go in as one, in fewer operators."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    logits = 3 * torch.arange(40.0, device="cpu").square().sin().view(10, 4)
+    apart, as_one = (load_balancing_loss_func(layers, 4, 2) for layers in (logits.split(5), (logits,)))
+    return bool(abs(apart - as_one) < 1e-5)
 
 
 def _mixtrals_loss(model: Any, layers: tuple[Tensor, ...], mask: Tensor) -> Tensor:

@@ -15,16 +15,26 @@ _LOCKSTEP_SAVING = 0.1
 _WORTHWHILE_REUSE = 0.25
 # A reused token does not run, but attention copies its keys and values. That takes about this share of its memory.
 _REUSED_TOKEN_MEMORY = 1 / 8
+# Where some modules need whole rows, a reused token or padding still takes about this share of a token's arithmetic.
+_WHOLE_ROWS_WORK = 1 / 4
+# Moving tokens between layouts adds operators to each layer. It has to save this many times the call's host cost.
+_WORTHWHILE_MOVES = 1.5
 
 
 class Row(NamedTuple):
     number: int
     """Its place in the padded batch."""
     tokens: Tokens
-    """Those that have to run. A completion's last token predicts nothing, so it is usually not among them."""
+    """Those that have to run. A completion's last token predicts nothing, so it is usually not among them.
+
+    In a row with pictures the first is a negative number, which stands for its whole prompt and those pictures.
+    """
     prompt_length: int
     targets: Tokens
     trains: bool = True
+    pictures: int = 0
+    """Equal for rows with the same pictures, and 0 for a row without."""
+    pixels: int = 0
 
     @property
     def prompt(self) -> Tokens:
@@ -32,12 +42,14 @@ class Row(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """Limits on one merged call, each in tokens."""
+    """Limits on one merged call, in tokens."""
 
     tokens: float = math.inf
     memory: float = math.inf
     saturation: float = math.inf
     """From here on, the host's time is a small share of the call's."""
+    pixels: float = math.inf
+    """Those of its distinct pictures."""
 
 
 class Policy(NamedTuple):
@@ -55,6 +67,8 @@ class Policy(NamedTuple):
     """Under sequence parallelism, the ranks that share out each call's tokens."""
     width_multiple: int = 1
     """A padded call's width is rounded up to this."""
+    has_rows: bool = False
+    """Even in a packed or shared layout, some modules run on padded rows."""
 
 
 class Chunk(NamedTuple):
@@ -71,6 +85,8 @@ class Call(NamedTuple):
     prefill: Tokens = ()
     """A prompt's tokens to run into the KV cache, which the following calls read."""
     cached: int = 0
+    moves: bool = False
+    """Whether it pays to move tokens between padded rows and the tree around every position-wise module."""
 
 
 Largest = Callable[[list[int]], list[int]]
@@ -78,27 +94,48 @@ Largest = Callable[[list[int]], list[int]]
 
 
 class _Size:
-    """The tokens that some rows take in one call, and those that they would take without sharing."""
+    """What some rows take in one call."""
 
     def __init__(self, policy: Policy, rows: Sequence[Row] = ()) -> None:
-        self._layout, self._multiple, self._tree = policy.layout, policy.width_multiple, TreeSize()
-        self._rows = self._longest = self.unshared = self.tokens = 0
+        self._policy, self._tree = policy, TreeSize()
+        self._rows = self._longest = self._unshared = 0
+        self._pixels: dict[int, int] = {}
         self.add(rows)
 
     def add(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            self._rows, self._longest = (
-                self._rows + 1,
-                max(self._longest, len(row.tokens) + -len(row.tokens) % self._multiple),
-            )
-            self.unshared = self._rows * self._longest if self._layout == "padded" else self.unshared + len(row.tokens)
-            if self._layout == "shared":
+            self._rows += 1
+            self._unshared += len(row.tokens)
+            self._longest = max(self._longest, len(row.tokens) + -len(row.tokens) % self._policy.width_multiple)
+            self._pixels[row.pictures if self._policy.layout == "shared" else row.number] = row.pixels
+            if self._policy.layout == "shared":
                 self._tree.add(row.tokens)
-        self.tokens = self._tree.tokens if self._layout == "shared" else self.unshared
+
+    @property
+    def _padded(self) -> int:
+        return self._rows * self._longest
+
+    @property
+    def _distinct(self) -> int:
+        return {"padded": self._padded, "packed": self._unshared, "shared": self._tree.tokens}[self._policy.layout]
+
+    @property
+    def moves(self) -> bool:
+        return self._policy.has_rows and self._padded - self._distinct > _WORTHWHILE_MOVES * self._policy.call_cost
+
+    @property
+    def tokens(self) -> int:
+        """The most that any module gets."""
+        return self._padded if self._policy.has_rows else self._distinct
+
+    @property
+    def work(self) -> int:
+        """Its arithmetic, in tokens."""
+        return int(self._distinct + _WHOLE_ROWS_WORK * (self.tokens - self._distinct)) if self.moves else self.tokens
 
     def fits(self, budget: Budget) -> bool:
-        memory = self.tokens + _REUSED_TOKEN_MEMORY * (self.unshared - self.tokens)
-        return self.tokens <= budget.tokens and memory <= budget.memory
+        memory = self.tokens + _REUSED_TOKEN_MEMORY * max(self._unshared - self.tokens, 0)
+        return self.tokens <= budget.tokens and memory <= budget.memory and sum(self._pixels.values()) <= budget.pixels
 
 
 def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budget, largest: Largest) -> list[Chunk]:
@@ -106,10 +143,10 @@ def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budge
     size = _Size(policy, micro_batches[0])
     result = [Chunk(range(1), size.tokens)]
     for number, rows in enumerate(micro_batches[1:], start=1):
-        alone, before = _Size(policy, rows), size.tokens
+        alone, before = _Size(policy, rows), size.work
         size.add(rows)
-        pays = size.tokens <= budget.saturation or size.tokens - before <= (1 - _WORTHWHILE_REUSE) * alone.tokens
-        added_padding = size.tokens - before - alone.tokens
+        pays = size.work <= budget.saturation or size.work - before <= (1 - _WORTHWHILE_REUSE) * alone.work
+        added_padding = size.work - before - alone.work
         allowed = budget.tokens > 1 and size.fits(budget) and added_padding <= policy.call_cost
         refused, worthwhile = largest([not allowed, pays])
         if worthwhile and not refused:
@@ -129,16 +166,17 @@ def calls(rows: Sequence[Row], policy: Policy, largest: Largest) -> list[Call]:
     if policy.batch_invariant:
         return [*_row_by_row(running, policy), *[Call([], True)] * (backward and not trained)]
     if backward and not _skipping_pays(trained, idle, policy, largest):
-        return [Call(running, True)]
-    # Idle rows first: ZeRO-3 frees a module's weights after its backward pass only if no call came between.
-    return [Call(idle, False)] * (bool(idle) or policy.lockstep) + [Call(trained, True)] * backward
+        made = [Call(running, True)]
+    else:  # Idle rows first: ZeRO-3 frees a module's weights after its backward pass only if no call came between.
+        made = [Call(idle, False)] * (bool(idle) or policy.lockstep) + [Call(trained, True)] * backward
+    return [call._replace(moves=policy.has_rows and _Size(policy, call.rows).moves) for call in made]
 
 
 def _skipping_pays(trained: list[Row], idle: list[Row], policy: Policy, largest: Largest) -> bool:
     """Whether idle rows should get a call of their own. In the call that trains, they add exactly zero."""
     if not (idle or policy.lockstep):
         return False
-    sizes = [_Size(policy, rows).tokens for rows in (trained, idle, trained + idle)]
+    sizes = [_Size(policy, rows).work for rows in (trained, idle, trained + idle)]
     with_gradient, without, together = largest(sizes) if policy.lockstep else sizes  # The slowest rank sets the pace.
     apart = _TRAINING_COST * with_gradient + without + policy.call_cost * policy.ranks_per_call
     return apart < _TRAINING_COST * together * (1 - _LOCKSTEP_SAVING * policy.lockstep)
@@ -159,7 +197,7 @@ def _row_by_row(rows: list[Row], policy: Policy) -> list[Call]:
 def by_prompt(rows: Sequence[Row]) -> list[Row]:
     """An order in which a group's rows are neighbours. Groups with nothing to train go last, on every rank."""
     trained = {row.prompt for row in rows if row.trains}
-    return sorted(rows, key=lambda row: (row.prompt not in trained, row.prompt, not row.trains))
+    return sorted(rows, key=lambda row: (row.prompt not in trained, row.pictures, row.prompt, not row.trains))
 
 
 def split(rows: Sequence[Row], batch_size: int) -> list[Sequence[Row]]:

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from patcher import _flags
-from replacements._distributed.agreement import agreed_by_all, largest
+from replacements._distributed.agreement import agreed_by_all, alone, largest
 from replacements._distributed.engine import engine_of
 from replacements._distributed.ulysses import gathered
 from replacements._model.modules import Modules
-from replacements._model.noise import TOKEN_TYPES
 from replacements._model.swap import swapped
-from replacements._scoring import features, schedule
+from replacements._scoring import extras, features, schedule
 from replacements._scoring.features import Plan
 from replacements._scoring.request import Request
 from replacements._scoring.sampling_masks import SAMPLING_MASK
@@ -82,6 +81,8 @@ class _Step:
 
         def regroup() -> bool:
             refuse(self._plan.why_rows_stay)
+            if not alone() and len({bool(row.pictures) for row in self._plan.rows}) > 1:
+                raise StepAside("only some rows have pictures, and every rank's call has to reach the vision tower")
             loss_terms.require_free_grouping(trainer, self._size)
             return True
 
@@ -92,7 +93,7 @@ class _Step:
         self._budget = features.decide("merging", lambda: agreed_by_all(merge))
 
     def _planned(self) -> tuple[Request, Plan]:
-        optional = {name: self._stacked.get(name) for name in (*TOKEN_TYPES, SAMPLING_MASK)}
+        optional = {name: self._stacked.get(name) for name in (*extras.KNOWN, SAMPLING_MASK)}
         optional[ROUTER_LOSS] = getattr(self._trainer, "aux_loss_enabled", False)
         arguments = Arguments.of(self._model, self._stacked, self._size, optional)
         try:
@@ -111,6 +112,8 @@ class _Step:
                 if (loss := self._state.ceiling.attempt(attempt, chunks, can_redo=redo)) is not None:
                     return loss
                 drop_gradients()
+            if self._state.pictures:
+                self._state.pictures.clear()
             restore()
 
     def _arrange(self) -> tuple[list[int] | None, list[Chunk]]:

@@ -72,9 +72,11 @@ def _step(trainer: Trainer, training_step: Callable[..., Any], /, model: Any, *a
     with swapped("in_step", [(state, True)]):
         if state.window is None:
             return training_step(model, *args, **kwargs)
-        with savings.counted(trainer):
+        with savings.counted(trainer), swapped("pictures", [(state, state.window.pictures)]):
             loss = training_step(model, *args, **kwargs)
     state.window.remaining -= 1
+    if trainer.accelerator.sync_gradients:
+        state.window.pictures.clear()
     if state.window.owed_loss is not None:
         loss, state.window.owed_loss = loss + state.window.owed_loss, None
     # By the first backward pass, each feature has decided.

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from replacements._model.swap import swapped
+from replacements._scoring.extras import IMAGE_TENSORS, images_by_row
 from replacements._scoring.sampling_masks import SAMPLING_MASK
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside
 from replacements._trl import savings
 from replacements._trl.protocol import Inputs, Trainer
 from replacements._trl.state import MicroBatch, state_of
@@ -23,7 +24,6 @@ def stacked(batches: list[Inputs]) -> Inputs:
     """The micro-batches of one generation batch, as one batch. Raises StepAside for a field that has no rows."""
     if any(inputs.keys() != batches[0].keys() or not inputs.keys() >= _FIELDS for inputs in batches):
         raise StepAside("the micro-batches are not laid out as TRL's are")
-    refuse("the batch has images" if any(inputs.get("pixel_values") is not None for inputs in batches) else None)
     size = len(batches[0]["prompt_ids"])
     return {name: _joined(name, [inputs[name] for inputs in batches], size) for name in batches[0]}
 
@@ -31,6 +31,10 @@ def stacked(batches: list[Inputs]) -> Inputs:
 def _joined(name: str, parts: list[Any], size: int) -> Any:
     if len(parts) == 1 or parts[0] is None or (isinstance(parts[0], Tensor) and parts[0].ndim == 0):
         return parts[0]
+    if name in IMAGE_TENSORS:
+        if not all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+            raise StepAside(f"the batch's {name} has another shape in each micro-batch")
+        return torch.cat(parts)
     if any(not isinstance(part, Tensor | list) or len(part) != size for part in parts):
         raise StepAside(f"the batch's {name} does not have one entry for each row")
     if isinstance(parts[0], list):
@@ -49,7 +53,10 @@ def take(batch: Inputs, rows: slice | list[int]) -> Inputs:
             return [values[row] for row in rows]
         return values if values is None or (isinstance(values, Tensor) and values.ndim == 0) else values[rows]
 
-    return {name: rows_of(values) for name, values in batch.items()}
+    count = len(batch["prompt_ids"])
+    numbers = rows if isinstance(rows, list) else list(range(count))[rows]
+    images = {name: ragged.of_rows(numbers) for name, ragged in images_by_row(batch, count).items()}
+    return {name: values if name in IMAGE_TENSORS else rows_of(values) for name, values in batch.items()} | images
 
 
 def snapshot(trainer: Trainer) -> Callable[[], None]:

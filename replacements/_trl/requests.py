@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from patcher import _flags
 from replacements._distributed.agreement import on_every_rank
 from replacements._distributed.sharding import whole_shape
+from replacements._packing.towers import PictureMemory
 from replacements._scoring import extras
 from replacements._scoring.budget import Reserve
 from replacements._scoring.request import Batch, Request
@@ -83,6 +84,7 @@ def make_request(trainer: Trainer, arguments: Arguments, loss_inputs: Inputs | s
     return Request(
         inspected,
         Batch(input_ids, attention_mask, width, batch_size, others, support, multiple),
+        state_of(trainer).pictures or PictureMemory(),
         temperature,
         entropy_will_train,
         with_router_loss,

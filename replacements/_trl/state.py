@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules
+from replacements._packing.towers import PictureMemory
 from replacements._scoring.budget import Ceiling
 from replacements._trl.protocol import Inputs, Trainer
 
@@ -40,6 +41,7 @@ class Window:
     """Trains the waiting micro-batches, should their last micro-step never come. Gives their loss."""
     owed_loss: Tensor | None = None
     """That of micro-batches which were caught up on. The next micro-step hands it to the trainer."""
+    pictures: PictureMemory = field(default_factory=PictureMemory)
     run: object = None
     """The trainer's `state`, which is a new one whenever its loop starts again."""
 
@@ -54,6 +56,8 @@ class State:
     """In a training step or an evaluation, all ranks make the same scoring calls."""
     inspected: dict[nn.Module, Inspected] | None = None
     """Set while waiting micro-batches train, so that each model is inspected once for all of them."""
+    pictures: PictureMemory | None = None
+    """The window's, while one of its micro-steps runs."""
     chunk: "RunningChunk | None" = None
     loss_call: "LossCall | None" = None
     replayed: list[tuple[Any, ...]] | None = None

@@ -21,7 +21,9 @@ def main(chosen):
         for family in chosen or known:
             outcomes[family] = [worker(check_family, family, eager) for eager in (False, True)]
             wrong += [family] * any(each.errors and not each.exact() for each in outcomes[family])
-            print(family, *(each.not_built or f"{max(each.errors.values()):.0e}" for each in outcomes[family]))
+            errors = (each.not_built or f"{max(each.errors.values()):.0e}" for each in outcomes[family])
+            first = outcomes[family][0]
+            print(family, *errors, *([] if first.not_built else [f"{first.flops:.2f}", *table.row_of(first)[1:]]))
     finally:
         worker.close()
     if wrong:

@@ -32,7 +32,7 @@ _SIZES = {
     r"mamba_(d_head|head_?dim)|(mamba_)?chunk_size": 16,
     r"mamba_d_ssm": 64,
     r"sliding_window(_size)?|(attention_)?window_size|attention_chunk_size|index_topk|keep_window_size": _WINDOW,
-    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r"num_nextn_predict_layers": 0,
     r"depth|layers": 1,
 }
 # These are set even where the default is None.
@@ -97,6 +97,28 @@ _FAMILIES = {
     "zaya": {"num_experts_per_tok": 1},
 }
 
+# The structure of published checkpoints, where the default config lacks it or has it only at a greater depth.
+_REUSED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_GEMMA4_E2B = _REUSED_KEYS | {"use_double_wide_mlp": True}
+_GEMMA4_12B = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_26B = _GEMMA4_12B | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+_GEMMA4_26B |= {"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+_MOSTLY_WINDOWS = {"layer_types": ["full_attention", *["sliding_attention"] * 3]}
+_AS_RELEASED = {
+    "bamba": {"attn_layer_indices": [2]},
+    "gemma3n_text": _REUSED_KEYS,
+    "gemma4": {"text_config": _GEMMA4 | _GEMMA4_26B},
+    "gemma4_text": _GEMMA4_E2B,
+    "gemma4_unified": {"text_config": _GEMMA4 | _GEMMA4_12B},
+    "gemma4_unified_text": _GEMMA4_12B,
+    "granitemoehybrid": {"layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
+    | {"position_embedding_type": "nope"},
+    "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2},
+    "ministral": _MOSTLY_WINDOWS,
+    "phi3": {"sliding_window": _WINDOW},
+    "starcoder2": {"sliding_window": _WINDOW},
+}
+
 
 class TooLarge(Exception):
     pass
@@ -108,11 +130,17 @@ def causal_families():
     return dict(sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()))
 
 
-def shrunken_model(family, attention=None):
-    from transformers import AutoConfig, AutoModelForCausalLM
+def shrunken_config(family, **settings):
+    from transformers import AutoConfig
+
+    return _shrunken(AutoConfig.for_model(family), _FAMILIES.get(family, {}) | _AS_RELEASED.get(family, {}) | settings)
+
+
+def shrunken_model(family, attention=None, **settings):
+    from transformers import AutoModelForCausalLM
 
     def build():
-        config = _shrunken(AutoConfig.for_model(family), _FAMILIES.get(family, {}))
+        config = shrunken_config(family, **settings)
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
 
     with torch.device("meta"):

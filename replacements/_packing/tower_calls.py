@@ -1,0 +1,101 @@
+"""Cuts a vision tower's arguments and output into pictures, and joins them again.
+
+A picture here is what the tower encodes on its own: an entry of its batch, such as a tile, or the patches of one grid.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from replacements._packing.gather import Gather
+from replacements._packing.rows import Forward
+from replacements._step_aside import StepAside
+
+
+class Encoding(NamedTuple):
+    """A tower's output, or one picture's part of it."""
+
+    leaves: list[Any]
+    structure: Any
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in self.leaves if isinstance(each, Tensor)]
+
+    def having(self, tensors: Sequence[Tensor]) -> "Encoding":
+        return self._replace(leaves=_replaced(self.leaves, tensors))
+
+
+class TowerCall:
+    """Raises StepAside if the arguments cannot be cut into pictures."""
+
+    def __init__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._forward = forward
+        self._leaves, self._structure = _pytree.tree_flatten((args, kwargs))
+        tensors = [each for each in self._leaves if isinstance(each, Tensor)]
+        others = tuple(each for each in self._leaves if not isinstance(each, Tensor))
+        plain = all(isinstance(each, int | float | str | None) for each in others)
+        has_pixels = tensors and tensors[0].is_floating_point() and tensors[0].numel()
+        if not (plain and has_pixels and all(each.ndim and not each.requires_grad for each in tensors)):
+            raise StepAside("the vision tower's arguments are not pixels and settings")
+        sizes = _sizes(tensors)
+        if any(len(each) not in (sum(sizes), len(sizes)) for each in tensors):
+            raise StepAside("the vision tower's arguments do not have a part for each picture")
+        parts = [each.split(sizes if len(each) == sum(sizes) else 1) for each in tensors]
+        self.pictures = list(zip(*parts, strict=True))
+        self.settings = len(args), tuple(kwargs), others
+
+    def whole(self, pictures: Sequence[Sequence[Tensor]]) -> Encoding:
+        tensors = [torch.cat(parts) for parts in zip(*pictures, strict=True)]
+        args, kwargs = _pytree.tree_unflatten(_replaced(self._leaves, tensors), self._structure)
+        encoding = Encoding(*_pytree.tree_flatten(self._forward(*args, **kwargs)))
+        if not all(isinstance(each, Tensor | None) for each in encoding.leaves):
+            raise StepAside("the vision tower's output is not made of tensors")
+        return encoding
+
+    def one_by_one(self, pictures: Sequence[Sequence[Tensor]]) -> list[Encoding]:
+        return [self.whole([each]) for each in pictures]
+
+    def at_once(self, pictures: Sequence[Sequence[Tensor]]) -> list[Encoding]:
+        """A tower may merge patches, and gives each picture entries in proportion to its own."""
+        encoding, sizes = self.whole(pictures), np.array([len(each[0]) for each in pictures])
+        if any((sizes * len(each) % sizes.sum()).any() for each in encoding.tensors):
+            raise StepAside("the vision tower's output is not in proportion to its pictures")
+        parts = [each.split((sizes * len(each) // sizes.sum()).tolist()) for each in encoding.tensors]
+        return [encoding.having(own) for own in zip(*parts, strict=True)]
+
+
+def joined(encodings: list[Encoding], order: list[int]) -> Any:
+    """The tower's output for these pictures, in this order."""
+
+    @functools.cache
+    def spread(sizes: tuple[int, ...], device: torch.device) -> Gather:
+        own = np.split(np.arange(sum(sizes)), np.cumsum(sizes))
+        return Gather(np.concatenate([own[number] for number in order]), sum(sizes), device)
+
+    tensors = []
+    for parts in zip(*(each.tensors for each in encodings), strict=True):
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise StepAside("the vision tower pads its output to the largest picture")
+        tensors.append(spread(tuple(map(len, parts)), parts[0].device)(torch.cat(parts)))
+    return _pytree.tree_unflatten(*encodings[0].having(tensors))
+
+
+def _sizes(tensors: list[Tensor]) -> list[int]:
+    """Each picture's entries among the pixels: one, or the patches of its grid of (frames, height, width)."""
+    for grid in tensors[1:]:
+        if grid.shape[1:] == (3,) and not grid.is_floating_point():
+            patches: list[int] = grid.prod(1).tolist()
+            if sum(patches) == len(tensors[0]):
+                return patches
+    return [1] * len(tensors[0])
+
+
+def _replaced(leaves: list[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    new = iter(tensors)
+    return [next(new) if isinstance(each, Tensor) else each for each in leaves]

@@ -1,0 +1,95 @@
+"""Proves, on one real picture, that a model's vision tower encodes each picture of a batch on its own."""
+
+import functools
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from replacements._model.inspected import Inspected
+from replacements._model.modules import Modules
+from replacements._model.probing import probing
+from replacements._model.swap import swapped
+from replacements._packing.rows import Forward
+from replacements._packing.tower_calls import TowerCall
+from replacements._packing.towers import Tower
+from replacements._step_aside import StepAside, refuse
+
+# In half precision, another batch size can move a deep tower's output by some percent. A wrong layout moves it by 1.
+_SAME_SHAPES_TOLERANCE, _OTHER_SHAPES_TOLERANCE = 1e-5, 0.2
+_MIXES = "the model's vision tower mixes the pictures of a call"
+
+
+class _SeenEnough(Exception):
+    """Ends the probe's call at the tower."""
+
+
+def candidates(inspected: Inspected) -> list[int]:
+    """The outermost models inside this one that do not embed its tokens, by their place in `Modules.all`."""
+    from transformers import PreTrainedModel
+
+    def find() -> list[int]:
+        model: Any = inspected.model
+        parts = inspected.modules.of_class(lambda kind: issubclass(kind, PreTrainedModel))
+        others = [part for part in parts if model.get_input_embeddings() not in Modules(part).all]
+        inner = {each for part in others for each in Modules(part).all[1:]}
+        return [inspected.modules.all.index(part) for part in others if part not in inner]
+
+    return inspected.findings.once("possible towers", find, on_this_rank=True)
+
+
+def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[Tower, ...]:
+    """Those that need only the distinct pictures. Raises StepAside if a picture may depend on the others of its call.
+
+    `row` is the model's input for one row with a picture.
+    """
+    norms = inspected.modules.of_class(lambda kind: issubclass(kind, nn.modules.batchnorm._BatchNorm))
+    refuse("the model normalises over the pictures of each call" if any(each.training for each in norms) else None)
+    modules, sharded = inspected.modules.all, inspected.findings.engine.joint_forward
+    verdicts: dict[int, bool | str | None] = {}
+
+    def examine(number: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        try:
+            verdicts[number] = _splits(TowerCall(forward, args, kwargs))
+        except StepAside as reason:
+            verdicts[number] = str(reason)
+        if len(verdicts) == len(forwards) and not sharded:  # An engine has to see the call end.
+            raise _SeenEnough
+        return forward(*args, **kwargs)
+
+    forwards = [(modules[at], functools.partial(examine, at, modules[at].forward)) for at in candidates(inspected)]
+    if forwards:
+        with (
+            probing(inspected.model, row["input_ids"].device, "a probe of its vision tower"),
+            swapped("forward", forwards),
+            nullcontext() if isinstance(inspected.head, str) else inspected.states_given_to(lambda it: (it.clone(),)),
+            suppress(_SeenEnough),
+        ):
+            inspected.model(**row, use_cache=False)
+    refuse(next((each for each in verdicts.values() if isinstance(each, str)), None))
+    # With sharded weights each call is a collective one, so a picture cannot get one of its own.
+    return tuple(
+        Tower(at, bool(splits)) for at, splits in verdicts.items() if splits or not (splits is None or sharded)
+    )
+
+
+def _splits(call: TowerCall) -> bool | None:
+    """See `Tower.splits`. None if the output does not list one picture after another."""
+    picture = min(call.pictures, key=lambda each: each[0].numel())
+    other = 0.3 - picture[0].flip(-1), *picture[1:]
+    alone, twice, after_other = (call.whole([*before, picture]).tensors for before in ((), (picture,), (other,)))
+    is_listed = True
+    for own, both, mixed in zip(alone, twice, after_other, strict=True):
+        if own.ndim and both.shape == mixed.shape == (2 * len(own), *own.shape[1:]):
+            same_shapes = _gap(mixed[len(own) :], both[len(own) :]) <= _SAME_SHAPES_TOLERANCE
+            refuse(None if same_shapes and _gap(both, torch.cat([own, own])) <= _OTHER_SHAPES_TOLERANCE else _MIXES)
+        else:  # Wherever the second picture's half is, it has not moved.
+            unmoved = (mixed - both).abs() <= _SAME_SHAPES_TOLERANCE * both.abs().max()
+            refuse(None if 2 * unmoved.sum() >= unmoved.numel() else _MIXES)
+            is_listed = False
+    return all(len(picture[0]) % len(own) == 0 for own in alone) if is_listed else None
+
+
+def _gap(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))

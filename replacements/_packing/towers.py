@@ -1,0 +1,91 @@
+"""Runs a vision tower once for each distinct picture, and remembers what a frozen one gave."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from replacements._model import checkpoints
+from replacements._model.inspected import Inspected
+from replacements._model.memory import free_and_total
+from replacements._model.modules import ADAPTER_SWITCH, Modules
+from replacements._model.noise import random_streams
+from replacements._model.swap import swapped
+from replacements._packing.content import Content, contents
+from replacements._packing.tower_calls import Encoding, TowerCall, joined
+from replacements._step_aside import StepAside, refuse
+
+_SHARE_OF_FREE_MEMORY = 1 / 8
+
+
+class Tower(NamedTuple):
+    number: int
+    """Its place in `Modules.all`."""
+    splits: bool
+    """Whether a picture's size tells which part of a batch's output is its own."""
+
+
+@dataclass
+class PictureMemory:
+    """What one optimizer step has done with pictures so far."""
+
+    have_trained: bool = False
+    encodings: dict[tuple[Hashable, Content], Encoding] = field(default_factory=dict)
+    room: float | None = None
+    """In bytes."""
+
+    def clear(self) -> None:
+        self.have_trained, self.encodings, self.room = False, {}, None
+
+    def keep(self, settings: Hashable, picture: Content, encoding: Encoding) -> None:
+        if self.room is None:
+            self.room = 0
+            with suppress(StepAside):
+                self.room = _SHARE_OF_FREE_MEMORY * free_and_total(picture.tensors[0].device, 1)[0]
+        self.room -= sum(each.nbytes for each in (*picture.tensors, *encoding.tensors))
+        if self.room >= 0:
+            self.encodings[settings, picture.copied()] = encoding
+
+
+def each_picture_once(
+    inspected: Inspected, towers: Sequence[Tower], memory: PictureMemory
+) -> AbstractContextManager[None]:
+    modules = inspected.modules.all
+    return swapped("forward", [(modules[tower.number], _Forward(inspected, tower, memory)) for tower in towers])
+
+
+class _Forward:
+    def __init__(self, inspected: Inspected, tower: Tower, memory: PictureMemory) -> None:
+        self._module, self._splits, self._memory = inspected.modules.all[tower.number], tower.splits, memory
+        self._forward = self._module.forward
+        self._sharded = inspected.findings.engine.joint_forward  # Every rank then has to make the same calls.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._on_distinct_pictures(TowerCall(self._forward, args, kwargs))
+        except StepAside:
+            return self._forward(*args, **kwargs)
+
+    def _on_distinct_pictures(self, call: TowerCall) -> Any:
+        modules, numbers = Modules(self._module), dict[Content, int]()
+        order = [numbers.setdefault(each, len(numbers)) for each in contents(call.pictures)]
+        encode = call.at_once if self._splits else call.one_by_one
+        if self._sharded or modules.trained_parameters or modules.having(ADAPTER_SWITCH):
+            refuse("all pictures differ" if len(numbers) == len(order) else None)
+            return joined(encode([each.tensors for each in numbers]), order)
+
+        device = call.pictures[0][0].device
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        settings = self._module, self._module.training, autocast, call.settings
+        known = {each: self._memory.encodings.get((settings, each)) for each in numbers}
+        if missing := [each for each, encoding in known.items() if encoding is None]:
+            streams = random_streams(device)
+            # Checkpointing's hook would give even a frozen tower a backward pass.
+            with torch.no_grad(), checkpoints.switched_off(modules):
+                new = dict(zip(missing, encode([each.tensors for each in missing]), strict=True))
+            for picture, encoding in new.items() if random_streams(device) == streams else ():  # Without dropout.
+                self._memory.keep(settings, picture, encoding)
+            known |= new
+        return joined([each for each in known.values() if each], order)

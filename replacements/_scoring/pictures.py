@@ -1,0 +1,92 @@
+"""What pictures and token types change about a row: which others it equals, and whether it may be skipped."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+
+from replacements._distributed.agreement import largest
+from replacements._packing import tower_probe
+from replacements._packing.content import contents
+from replacements._packing.towers import Tower
+from replacements._scoring.request import Batch, Request
+from replacements._scoring.schedule import Row
+from replacements._step_aside import StepAside, refuse
+
+# A merged call's pixels are copied when its rows are taken, when it is made, and twice by the model.
+_COPIES_OF_PIXELS = 4
+
+
+def towers_of(request: Request) -> tuple[Tower, ...]:
+    """Raises StepAside if the batch's pictures have to stay in the calls that TRL would make."""
+    inspected, batch = request.inspected, request.batch
+    counts = batch.extras.images["pixel_values"].counts if batch.extras.images else [0]
+    sharded = inspected.findings.engine.joint_forward
+    if sharded and tower_probe.candidates(inspected) and all(largest([any(counts), not all(counts)])):
+        raise StepAside("some rows have no picture, and every rank's call has to reach the sharded vision tower")
+    if not any(counts):
+        return ()
+
+    def find() -> tuple[Tower, ...]:
+        number = counts.index(min(filter(None, counts)))
+        tokens = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask} | batch.extras.token_types
+        row = {name: values[number : number + 1] for name, values in tokens.items()}
+        return tower_probe.find_towers(inspected, row | batch.extras.images_of([number]))
+
+    return inspected.findings.once("towers", find, on_this_rank=not (sharded and tower_probe.candidates(inspected)))
+
+
+def told_apart(rows: list[Row], batch: Batch) -> list[Row]:
+    """Rows then have a common start only if their whole prompts, pictures and token types are equal.
+
+    A picture's tokens may attend in both directions, so a shared start must not end among them.
+    """
+    if batch.extras.why_not_packed() is None:
+        return rows
+    starts: dict[Hashable, int] = {}
+    result = []
+    for row, (pictures, pixels), types in zip(rows, _pictures(batch), _token_types(batch), strict=True):
+        start = row.tokens[: max(row.prompt_length, types.shape[1])], pictures, types.tobytes()
+        first = -starts.setdefault(start, len(starts) + 1) if pictures or types.size else row.tokens[0]
+        result.append(row._replace(tokens=(first, *row.tokens[1:]), pictures=pictures, pixels=pixels))
+    return result
+
+
+def idle_rows(request: Request, rows: list[Row], without_gradient: list[bool]) -> list[bool]:
+    """Those that may run without a backward pass. Raises StepAside if none may."""
+    with_pictures = [row for row in rows if row.pictures]
+    if not with_pictures:
+        return without_gradient
+    refuse(
+        "every rank's call has to reach the sharded vision tower" if request.inspected.engine.joint_forward else None
+    )
+    trained = {row.pictures for row in with_pictures if not without_gradient[row.number]}
+    # Stock gives the tower a gradient of zero, which Adam tells from none, and for which other ranks would wait.
+    if not trained and (request.needs_backward or not request.pictures.have_trained):
+        trained = {min(with_pictures, key=lambda row: len(row.tokens)).pictures}
+    # In a call of its own, an idle row would have its pictures encoded again.
+    return [without_gradient[row.number] and row.pictures not in trained for row in rows]
+
+
+def bytes_per_token(batch: Batch) -> float:
+    return (
+        _COPIES_OF_PIXELS * sum(each.values.nbytes for each in batch.extras.images.values()) / batch.input_ids.numel()
+    )
+
+
+def _pictures(batch: Batch) -> list[tuple[int, int]]:
+    """Each row's `Row.pictures` and `Row.pixels`."""
+    if not batch.extras.images:
+        return [(0, 0)] * len(batch.input_ids)
+    parts = [each.values.split(each.counts) for each in batch.extras.images.values()]  # The pixels come first.
+    numbers: dict[Hashable, int] = {}
+    sizes = [each.numel() for each in parts[0]]
+    own = zip(contents(list(zip(*parts, strict=True))), sizes, strict=True)
+    return [(size and numbers.setdefault(content, len(numbers) + 1), size) for content, size in own]
+
+
+def _token_types(batch: Batch) -> list[np.ndarray]:
+    """Each row's [kinds, attended tokens], up to the last that is not 0."""
+    stacked = torch.stack([each.long() for each in (batch.attention_mask, *batch.extras.token_types.values())], 1)
+    attended = (row[1:, row[0] != 0] for row in stacked.cpu().numpy())
+    return [types[:, : np.flatnonzero(types.any(0)).max(initial=-1) + 1] for types in attended]
