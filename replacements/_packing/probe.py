@@ -96,6 +96,7 @@ def _on_tree(inspected: Inspected, proofs: Proofs, plain_only: bool) -> Route:
     route = Route()
     if reason := proofs.once("packed rows", proofs.find_leak, route, always=True).reason:
         refuse(reason if plain_only else None)
+        _require_free_padding(proofs)  # A mixer gets padded rows.
         route = proofs.once("packed rows", proofs.find_mixers, always=True)
         refuse(proofs.once("packed rows", proofs.find_leak, route, always=True).reason if route.mixers else reason)
     if _sharing_is_off() or why_not(lambda: proofs.once("shared rows", proofs.check_tree, route, True)):

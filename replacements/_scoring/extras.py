@@ -33,6 +33,15 @@ class Extras(NamedTuple):
     token_types: dict[str, Tensor]
     """Each is shaped like the token ids."""
     images: dict[str, _Ragged]
+    blank: frozenset[int] = frozenset()
+    """Beside rows with images, those whose pixels are only padding."""
+
+    def pixels(self) -> list[int]:
+        """The size of each row's images. Empty if the batch has none."""
+        if not self.images:
+            return []
+        values, counts = self.images["pixel_values"]
+        return [0 if row in self.blank else count * values[0].numel() for row, count in enumerate(counts)]
 
     def why_not_packed(self) -> str | None:
         if self.images:
@@ -41,6 +50,8 @@ class Extras(NamedTuple):
 
     def images_of(self, numbers: list[int]) -> dict[str, Tensor]:
         """Nothing for rows without images: a vision tower cannot take an empty batch."""
+        if self.blank.issuperset(numbers):
+            return {}
         parts = {name: ragged.of_rows(numbers) for name, ragged in self.images.items()}
         return parts if parts and len(parts["pixel_values"]) else {}
 
@@ -50,12 +61,12 @@ NO_EXTRAS = Extras({}, {})
 
 def read_extras(inspected: Inspected, input_ids: Tensor, optional: dict[str, Any]) -> Extras:
     """Raises StepAside for a layout that we do not know. `optional` holds the logprob method's other arguments."""
-    token_types, images = agreed(inspected.engine, lambda: _checked(input_ids, optional))
+    found = token_types, images, _ = agreed(inspected.engine, lambda: _checked(input_ids, optional))
     only_text = not images and not any(types.any() for types in token_types.values())
     worth_a_probe = on_every_rank(inspected.engine, bool(token_types) and only_text)
     if worth_a_probe and _ignores_zeros(inspected, tuple(token_types), input_ids.device):
         return NO_EXTRAS
-    return Extras(token_types, images)
+    return found
 
 
 def _checked(input_ids: Tensor, optional: dict[str, Any]) -> Extras:
@@ -63,7 +74,19 @@ def _checked(input_ids: Tensor, optional: dict[str, Any]) -> Extras:
     for name, types in token_types.items():
         if not isinstance(types, Tensor) or types.shape != input_ids.shape:
             raise StepAside(f"the batch's {name} is not shaped like its token ids")
-    return Extras(token_types, images_by_row(optional, len(input_ids)))
+    images = images_by_row(optional, len(input_ids))
+    if not _has_padded_rows(optional):
+        return Extras(token_types, images)
+    blank = frozenset((~optional["pixel_values"].flatten(1).any(1)).nonzero().flatten().tolist())
+    return Extras(token_types, images, blank if len(blank) < len(input_ids) else frozenset())
+
+
+def _has_padded_rows(given: dict[str, Any]) -> bool:
+    """Idefics pads each row's images with zeros, to [rows, images, channels, height, width]."""
+    others = (given.get(name) for name in ("image_sizes", "num_tiles", "image_grid_thw"))  # As LLaVA-NeXT has.
+    return (
+        given.get("pixel_values") is not None and given["pixel_values"].ndim == 5 and all(it is None for it in others)
+    )
 
 
 def images_by_row(optional: dict[str, Any], rows: int) -> dict[str, _Ragged]:
@@ -101,9 +124,7 @@ def _pixel_counts(given: dict[str, Tensor], images: list[int], tiles: list[int] 
         return [int(patches.sum()) for patches in given["image_grid_thw"].prod(-1).cpu().split(images)]
     if tiles is not None and "image_position_ids" not in given:
         return tiles
-    # Idefics pads each row's images to [rows, images, channels, height, width]. LLaVA-NeXT's come with sizes.
-    padded_rows = pixels.ndim == 5 and "image_sizes" not in given
-    return images if len(pixels) == sum(images) and not padded_rows else [1] * len(images)
+    return images if len(pixels) == sum(images) and not _has_padded_rows(given) else [1] * len(images)
 
 
 def _ignores_zeros(inspected: Inspected, names: tuple[str, ...], device: torch.device) -> bool:

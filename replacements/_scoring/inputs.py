@@ -116,7 +116,7 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
     inputs = {name: values.gather(1, order) for name, values in inputs.items()}
     if length > width:
         inputs = {name: pad(values, (0, length - width)) for name, values in inputs.items()}
-    inputs |= batch.extras.images_of(numbers)
+    inputs |= (batch.extras._replace(blank=frozenset()) if keep_padding else batch.extras).images_of(numbers)
     positions = prompt_width - 1 + column - shift[row] - length
     # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.
     repeats = len(numbers) == batch.batch_size and batch.width_multiple > 1

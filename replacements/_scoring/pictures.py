@@ -20,7 +20,7 @@ _COPIES_OF_PIXELS = 4
 def towers_of(request: Request) -> tuple[Tower, ...]:
     """Raises StepAside if the batch's pictures have to stay in the calls that TRL would make."""
     inspected, batch = request.inspected, request.batch
-    counts = batch.extras.images["pixel_values"].counts if batch.extras.images else [0]
+    counts = batch.extras.pixels() or [0]
     sharded = inspected.findings.engine.joint_forward
     if sharded and tower_probe.candidates(inspected) and all(largest([any(counts), not all(counts)])):
         raise StepAside("some rows have no picture, and every rank's call has to reach the sharded vision tower")
@@ -80,8 +80,7 @@ def _pictures(batch: Batch) -> list[tuple[int, int]]:
         return [(0, 0)] * len(batch.input_ids)
     parts = [each.values.split(each.counts) for each in batch.extras.images.values()]  # The pixels come first.
     numbers: dict[Hashable, int] = {}
-    sizes = [each.numel() for each in parts[0]]
-    own = zip(contents(list(zip(*parts, strict=True))), sizes, strict=True)
+    own = zip(contents(list(zip(*parts, strict=True))), batch.extras.pixels(), strict=True)
     return [(size and numbers.setdefault(content, len(numbers) + 1), size) for content, size in own]
 
 

@@ -81,8 +81,8 @@ class _Step:
 
         def regroup() -> bool:
             refuse(self._plan.why_rows_stay)
-            if not alone() and len({bool(row.pictures) for row in self._plan.rows}) > 1:
-                raise StepAside("only some rows have pictures, and every rank's call has to reach the vision tower")
+            if (request.batch.extras.blank or not alone()) and len({bool(row.pictures) for row in self._plan.rows}) > 1:
+                raise StepAside("only some rows have pictures, and every call has to reach the vision tower")
             loss_terms.require_free_grouping(trainer, self._size)
             return True
 

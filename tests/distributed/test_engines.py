@@ -224,7 +224,7 @@ def test_a_head_that_cannot_be_fused(engine):
 @pytest.mark.parametrize("engine", _WHERE["router loss"])
 def test_a_mixture_of_experts(engine):
     for patched, stock in runs(engine, "router loss"):
-        assert_parity(patched, stock, on={"packing", "merging"})
+        assert_parity(patched, stock, on={"packing", "sharing", "merging"})
 
 
 @pytest.mark.parametrize("engine", _WHERE["bfloat16"])

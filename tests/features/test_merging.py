@@ -64,8 +64,8 @@ def test_a_loss_that_forbids_regrouping_is_still_merged(train_both, name):
     assert ("batching" in active_features(patched), 2 * len(patched.calls)) == (False, len(stock.calls))
 
 
-def test_a_model_that_cannot_be_packed_is_merged_padded(train_both):
-    patched, stock = train_both(NEW, Scenario(ONE_AT_A_TIME, "bloom", calls_are_free=False))
+def test_rows_that_are_not_packed_are_merged_padded(train_both):
+    patched, stock = train_both(NEW, Scenario(ONE_AT_A_TIME, "bloom", calls_are_free=False), PATCHER_DISABLE="packing")
     assert_parity(patched, stock, on=FEATURES - {"packing", "sharing"})
     assert calls_logged(patched) == [1, 1]
 

@@ -80,27 +80,24 @@ def leak_faintly(trainer):
 
 
 _CONVOLUTION = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}
-NOT_PACKED = {
-    "convolution": (Scenario(family="lfm2", model=_CONVOLUTION), ""),
-    "recurrence": (Scenario(family="mamba"), "position ids"),
-    "alibi": (Scenario(family="bloom"), "position ids"),
-    "positions that start after the pad token": (Scenario(family="roberta"), ""),
-    "a faint leak": (Scenario(customise=leak_faintly), "mixes tokens outside attention"),
+NOT_PLAIN = {
+    "convolution": (Scenario(family="lfm2", model=_CONVOLUTION), {NEW: "forked state"}),
+    "recurrence": (Scenario(family="mamba"), {NEW: "unpacked mixers", OLD: "unpacked mixers"}),
+    "alibi": (Scenario(family="bloom"), {}),
+    "positions that start after the pad token": (Scenario(family="roberta"), {}),
+    "a faint leak": (Scenario(customise=leak_faintly), {}),
 }
 
 
-@pytest.mark.parametrize("name", NOT_PACKED)
-def test_other_models_keep_the_head_and_stay_padded(workers, release, name):
-    scenario, reason = NOT_PACKED[name]
+@pytest.mark.parametrize("name", NOT_PLAIN)
+def test_other_models_share_by_another_route(workers, release, name):
+    scenario, routes = NOT_PLAIN[name]
     if (release, name) == (OLD, "recurrence"):
         scenario = Scenario(family="rwkv")  # Its Mamba imports the environment's `kernels`, which is too new for it.
     errors, status = workers(release, True)(errors_and_status, scenario)
-    packing = status.features["packing"]
     assert status.features["head"].active
-    assert not packing.active
-    assert packing.reason
-    assert reason in packing.reason
-    assert status.features["sharing"] == (False, "needs the feature packing")
+    assert status.features["sharing"] == (True, f"route: {routes.get(release, 'distinct tokens')}")
+    assert ("position-wise modules, since the model" in status.features["packing"].reason) == (release not in routes)
     assert max(errors.values()) < 2e-5, errors
 
 

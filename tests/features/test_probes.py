@@ -22,7 +22,6 @@ from tests.support.worker import NEW, OLD
 
 # Without padding on the left, which leaks into a layer that mixes tokens under stock TRL.
 _EVEN = {"prompt_lengths": (8, 8)}
-_PADDED = FEATURES - {"packing", "sharing"}
 
 
 class Branch(nn.Module):
@@ -120,7 +119,7 @@ def a_sample_for_each_token(branch, states):
 
 BRANCHES = {
     its_own_token: (FEATURES, ""),
-    the_token_before: (_PADDED, "mixes tokens outside attention"),
+    the_token_before: (FEATURES, ""),
     the_token_after: (set(), "padded row"),
     the_rows_mean: (set(), "padded row"),
     the_batchs_mean: (set(), "mixes the rows of a batch"),
@@ -196,11 +195,12 @@ def train_with_a_fault_in_the_recomputation(scenario):
         return training.train(scenario)
 
 
-@pytest.mark.parametrize(("checkpoints", "on"), [(REENTRANT, _PADDED), (NON_REENTRANT, FEATURES)])
-def test_gradients_are_compared_under_the_users_own_checkpoints(workers, checkpoints, on):
+@pytest.mark.parametrize(("checkpoints", "route"), [(REENTRANT, "distinct tokens"), (NON_REENTRANT, "prefix tree")])
+def test_gradients_are_compared_under_the_users_own_checkpoints(workers, checkpoints, route):
     scenario = Scenario(checkpoints | {"num_iterations": 2}, lora={})
     patched = workers(NEW, True)(train_with_a_fault_in_the_recomputation, scenario)
-    assert_parity(patched, workers(NEW, False)(training.train, scenario), on=on)
+    assert_parity(patched, workers(NEW, False)(training.train, scenario))
+    assert patched.status.features["sharing"].reason == f"route: {route}"
 
 
 _SHARED_KEYS = {"vocab_size_per_layer_input": 131, "hidden_size_per_layer_input": 4, "head_dim": 8, "laurel_rank": 2}
@@ -303,7 +303,7 @@ CHANGES = {
     drop_the_soft_cap: ({"family": "gemma2"}, FEATURES),
     lower_the_soft_cap: ({"family": "gemma2"}, FEATURES),
     change_the_logit_scale: ({"family": "cohere"}, FEATURES),
-    look_ahead: ({}, _PADDED),
+    look_ahead: ({}, FEATURES - {"packing", "sharing"}),
     insert_a_module: ({}, set()),
     hook_a_layer: ({}, set()),
     replace_a_forward: ({}, set()),
@@ -342,14 +342,14 @@ def features_for_a_second_trainer():
     model = training.build_trainer(Scenario()).model
     scenario = Scenario({"max_steps": 1}, adapt=lambda _: model)
     training.train(scenario)
-    before = patcher.status().features["packing"].active
+    before = patcher.status().features["sharing"].reason
     with mock.patch.object(modeling_llama, "rotate_half", lambda states: states.roll(1, 2)):
         training.train(scenario)
-    return before, patcher.status().features["packing"].active
+    return before, patcher.status().features["sharing"].reason
 
 
 def test_a_new_trainer_probes_again(workers):
-    assert workers(NEW, True)(features_for_a_second_trainer) == (True, False)
+    assert workers(NEW, True)(features_for_a_second_trainer) == ("route: prefix tree", "route: distinct tokens")
 
 
 def probes_in_each_step(scenario):

@@ -191,7 +191,7 @@ STEPPING_ASIDE = {
     "quantile": (SCENARIOS[NEW, "entropy quantile"], {"batching": "entropy quantile"}),
     "kl": (SCENARIOS[NEW, "kl with the adapter off"], {"skipping": "KL penalty"}),
     "bonus": (SCENARIOS[NEW, "entropy bonus"], dict.fromkeys(["skipping", "batching"], "entropy bonus")),
-    "router": (SCENARIOS[NEW, "router loss"], dict.fromkeys(FEATURES - {"packing", "merging"}, "router's loss")),
+    "router": (SCENARIOS[NEW, "router loss"], dict.fromkeys(["skipping", "batching"], "router's loss")),
     "own loss": (
         Scenario(ONE_AT_A_TIME, subclass=test_loss.shifting_advantages),
         dict.fromkeys(["skipping", *_WAITING], "Shifting has its own _compute_loss"),

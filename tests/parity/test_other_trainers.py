@@ -239,7 +239,7 @@ def test_before_1_15_a_router_loss_of_another_kind_is_left_to_trl(forks):
     scenario = Scenario({"router_aux_loss_coef": 0.5}, "qwen3_moe", experts)
     other = Scenario(scenario.config, scenario.family, experts, customise=own_kind_of_router_loss)
     (usual, patched), (usual_stock, stock) = forks.both("1.13.0", train_each, [scenario, other])
-    assert_trained_the_same(usual, usual_stock, HEAD_ONLY | {"packing", "merging"})
+    assert_trained_the_same(usual, usual_stock, HEAD_ONLY | {"packing", "sharing", "merging"})
     assert_same_update(patched, stock)
     assert "a loss of its own kind" in patched.status.features["head"].reason
 

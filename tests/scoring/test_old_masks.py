@@ -24,7 +24,7 @@ CASES = {
     "eager, a batch of 1": (scenario("mistral", {"sliding_window": 5, "attention": "eager"}, _ONE_ROW), EVERYTHING),
     "a window that the probes do not reach": (scenario("mistral", {"sliding_window": 24}), EVERYTHING),
     "a window in one layer": (scenario("qwen2", _SECOND_LAYER), EVERYTHING),
-    "layers that edit the mask": (scenario("gemma2", {"sliding_window": 5}), EVERYTHING - {"packing", "sharing"}),
+    "layers that edit the mask": (scenario("gemma2", {"sliding_window": 5}), EVERYTHING),
 }
 
 

@@ -15,8 +15,8 @@ _ONE_PROCESS = SimpleNamespace(engine=PLAIN)
 
 
 def _marked(counts, *shape):
-    """Each entry holds the number of its row."""
-    owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    """Each entry holds the number of its row, from 1."""
+    owners = torch.arange(1, len(counts) + 1).repeat_interleave(torch.tensor(counts))
     return owners.view(-1, *[1] * len(shape)).expand(-1, *shape)
 
 
@@ -39,7 +39,7 @@ def test_every_layout_gives_rows_their_own_entries(images, data):
     for layout in _layouts(images).values():
         cut = read_extras(_ONE_PROCESS, torch.zeros(len(images), 4), layout | {"num_images": images}).images_of(numbers)
         tensors = {name: value for name, value in layout.items() if name != "num_tiles"}
-        own = {name: each[torch.isin(each.flatten(1)[:, 0], torch.tensor(numbers))] for name, each in tensors.items()}
+        own = {name: each[torch.isin(each.flatten(1)[:, 0], torch.tensor(numbers) + 1)] for name, each in tensors.items()}
         torch.testing.assert_close(cut, own if len(own["pixel_values"]) else {})
 
 

@@ -1,4 +1,4 @@
-"""Vision-language models get the head, and each row keeps its own pixels."""
+"""Each row keeps its own pixels and token types, on old releases too."""
 
 import functools
 from unittest import mock
@@ -67,8 +67,8 @@ def test_rows_with_none_one_or_several_images_equal_each_row_alone(workers, rele
         skip_before_torch_2_6("Gemma 3's mask")
     errors, status = workers(release, True)(errors_with_images, family, images, batch_size)
     assert status.features["head"] == (True, "")
-    assert status.features["packing"] == (False, "the batch has images")
-    assert not status.features["sharing"].active
+    assert status.features["packing"] == (True, "only for position-wise modules, since the batch has images")
+    assert status.features["sharing"] == (True, "route: distinct tokens")
     assert max(errors.values()) < 2e-5, errors
 
 
@@ -111,7 +111,7 @@ def errors_with_embedded_types(highest):
 def test_token_types_that_the_model_reads_follow_their_tokens(workers, release, highest):
     errors, status = workers(release, True)(errors_with_embedded_types, highest)
     assert status.features["head"].active
-    assert status.features["packing"] == (False, "the model reads the batch's token_type_ids")
+    assert status.features["packing"].reason.endswith("since the model reads the batch's token_type_ids")
     assert max(errors.values()) < 2e-5, errors
 
 
@@ -136,7 +136,7 @@ def test_training_with_images_is_stocks(workers, version, family, images):
         skip_before_torch_2_6("Gemma 3's mask")
     patched, stock = (workers(version, each)(train_with_images, family, images) for each in (True, False))
     assert_our_scorer_ran(patched, stock)
-    assert active_features(patched) == {"head", "native"}
+    assert active_features(patched) >= {"head", "native", "packing", "sharing", "skipping", "merging"}
     assert any(change.abs().max() > 1e-5 for name, change in stock.update.items() if "vis" in name)
     assert_same_update(patched, stock)
     assert_same_logs(patched, stock)

@@ -24,6 +24,8 @@ _EVERYTHING = {"head", "native", "packing", "sharing", "skipping", "batching", "
 # The first two have one text and different pictures. Picture 2 is in two prompts.
 _MIXED = [[1, 2], [3], [], [4, 2, 5]]
 _ONE_EACH = [[1], [7], [13], [19]]  # Of one size.
+# Stock TRL fails on a micro-batch without any picture.
+_IN_EIGHTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
 _ALL_AT_ONCE = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
 
 
@@ -71,7 +73,7 @@ def both(workers):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_with_none_one_or_several_pictures_train_a_tower_as_stock_does(both, family):
     run, ours, theirs = both(family, _MIXED, tied=[1], gradient_checkpointing=True, **_ALL_AT_ONCE)
-    assert active_features(run) == _EVERYTHING
+    assert active_features(run) == _EVERYTHING - ({"batching"} if family == "idefics3" else set())
     assert run.status.features["sharing"].reason == "route: distinct tokens"
     assert any(change.abs().max() > 1e-5 for name, change in run.update.items() if "vis" in name)
     assert run.logs[0]["patcher/tokens_saved"] > 0.4
@@ -90,15 +92,16 @@ def test_a_frozen_tower_encodes_each_picture_once_a_step_and_has_no_backward_pas
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_adapters_in_the_tower_are_off_for_the_reference_and_on_for_the_policy(both, family):
-    _, ours, theirs = both(family, _MIXED, trains="lora", beta=0.1, num_iterations=2, **_ALL_AT_ONCE)
+    _, ours, theirs = both(family, _MIXED, trains="lora", beta=0.1, num_iterations=2, **_IN_EIGHTS)
     assert 0 < ours.total() <= theirs.total() / 4
 
 
 @pytest.mark.parametrize("tokens", ["1", "150"])
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "llava"])
 def test_pictures_follow_their_rows_into_other_micro_batches(both, family, tokens):
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
-    run, ours, theirs = both(family, _MIXED, flags={"PATCHER_MAX_TOKENS": tokens}, **settings)
+    settings = _IN_EIGHTS | {"gradient_accumulation_steps": 4, "tied": [2, 5], "max_steps": 1}
+    pictures = [[1, 2], [3], [7] if family == "idefics3" else [], [4, 2, 5], *_ONE_EACH]
+    run, ours, theirs = both(family, pictures, flags={"PATCHER_MAX_TOKENS": tokens}, **settings)
     assert run.logs[0]["patcher/model_calls"] > 1
     assert 0 < ours.total() <= theirs.total() / 2
 
@@ -112,6 +115,11 @@ def test_a_tower_that_no_row_trains_gets_zeros_as_under_stock(both, tied):
     tower = [gradient for name, gradient in run.gradients[0].items() if "visual" in name]
     assert tower
     assert not any(each.any() for each in tower)
+
+
+def test_rows_whose_pixels_are_only_padding_can_be_skipped(both):
+    run, _, _ = both("idefics3", _MIXED, tied=[2], **_IN_EIGHTS)
+    assert run.logs[0]["patcher/backward_passes_saved"] == 0.25
 
 
 @contextlib.contextmanager

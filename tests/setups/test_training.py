@@ -136,7 +136,7 @@ def test_token_types_are_regrouped_with_their_rows(train_both):
 
 def test_a_head_with_hooks_keeps_the_router_loss_and_the_entropy_bonus(train_both):
     scenario = Scenario({"router_aux_loss_coef": 0.5, "entropy_coef": 0.3}, "mixtral", customise=hook_the_head)
-    assert_parity(*train_both(NEW, scenario, **SMALL_CHUNKS), on={"packing", "merging"})
+    assert_parity(*train_both(NEW, scenario, **SMALL_CHUNKS), on={"packing", "sharing", "merging"})
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -144,7 +144,7 @@ def test_router_losses(train_both, family):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if family == "qwen3_moe" else {}
     patched, stock = train_both(NEW, Scenario({"router_aux_loss_coef": 0.5}, family, experts))
     assert stock.logs[0]["aux_loss"] > 0
-    assert_parity(patched, stock, on={"packing", "merging"})
+    assert_parity(patched, stock, on={"packing", "sharing", "merging"})
 
 
 def resize(trainer):

@@ -148,7 +148,11 @@ def shrunken_model(family, attention=None, **settings):
     if count > MOST_PARAMETERS:
         raise TooLarge(f"it still has {count:,} parameters")
     torch.manual_seed(0)
-    return sharpen(build())
+    model = sharpen(build())
+    # A state that decays within a token would hide a fault in how it is handed on.
+    for rates in (parameter for name, parameter in model.named_parameters() if name.endswith("A_log")):
+        rates.data -= rates.mean() + 3
+    return model
 
 
 def _shrunken(config, overrides):

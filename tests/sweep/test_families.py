@@ -14,15 +14,17 @@ from tests.sweep import table
 from tests.sweep.checking import check_family, trainer_for
 from tests.sweep.shrinking import causal_families, shrunken_model
 
-_EVERYTHING = ("fused", "yes", "yes")
-_PADDED = ("fused", "no", "no")
+_EVERYTHING = ("fused", "prefix tree")
 _COMMON = ["llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "mistral", "mixtral", "gemma2", "gemma3_text", "gemma3"]
 _COMMON += ["phi", "phi3", "granite", "cohere", "cohere2", "olmo", "olmo2", "smollm3", "deepseek_v3", "gpt_oss", "gpt2"]
 EXPECTED = {
-    **dict.fromkeys([*_COMMON, "minicpm3", "gptj", "llama4_text"], _EVERYTHING),
-    **dict.fromkeys(["falcon_h1", "recurrent_gemma", "roberta", "qwen3_next", "deepseek_v32", "cpmant"], _PADDED),
-    "ergo": ("own logits, in chunks", "yes", "yes"),
-    "prophetnet": ("own logits, whole", "no", "no"),
+    **dict.fromkeys([*_COMMON, "minicpm3", "gptj", "llama4_text", "gemma4_text"], _EVERYTHING),
+    **dict.fromkeys(["falcon_h1", "qwen3_next"], ("fused", "forked state")),
+    **dict.fromkeys(["roberta", "deepseek_v32"], ("fused", "distinct tokens")),
+    "recurrent_gemma": ("fused", "unpacked mixers"),
+    "cpmant": ("fused", "none"),
+    "ergo": ("own logits, in chunks", "prefix tree"),
+    "prophetnet": ("own logits, whole", "none"),
 }
 
 
@@ -32,7 +34,7 @@ def test_a_family_is_exact_and_gets_what_the_docs_say(workers, family):
     assert outcome.not_built is None
     assert outcome.exact(), outcome.errors
     row = table.row_of(outcome)
-    assert row[:3] == EXPECTED[family]
+    assert row[:2] == EXPECTED[family]
     (line,) = [line for line in table.PAGE.read_text().splitlines() if line.startswith("|") and f"`{family}`" in line]
     assert line.startswith(f"| {' | '.join(row)} |")
 
