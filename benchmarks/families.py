@@ -59,4 +59,9 @@ def model_of(family, *, launch_bound):
     tokens = {"vocab_size": vocabulary, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     tokens |= {"vocab_size_per_layer_input": vocabulary} if family == "gemma4" else {}
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes, **tokens, **settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes, **tokens, **settings))
+    # Gemma 4 learns its attention's scale in these weights. At 1, each step would magnify the last one's rounding.
+    for name, weight in model.named_parameters() if family == "gemma4" else ():
+        if name.endswith("q_norm.weight"):
+            torch.nn.init.constant_(weight, len(weight) ** -0.5)
+    return model

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from tests.setups.processors import picture_trainer
 from tests.support import training
 from tests.support.models import tiny_model
 
@@ -143,10 +144,19 @@ def build_trainer(scenario, engine):
 
 
 def train(scenario, engine):
+    return _train(build_trainer(scenario, engine), scenario, engine)
+
+
+def train_on_pictures(arguments, engine):
+    """`arguments` are those of `picture_trainer`, by name."""
+    gc.collect()
+    return _train(picture_trainer(**arguments | engine.config), training.Scenario(), engine)
+
+
+def _train(trainer, scenario, engine):
     """A `training.Run` of whole weights. Its `gradients` are each step's change: DeepSpeed shows no gradient."""
     from transformers import TrainerCallback
 
-    trainer = build_trainer(scenario, engine)
     weights = []
 
     def keep_weights():

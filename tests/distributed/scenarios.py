@@ -149,6 +149,8 @@ _ONE_STEP, _KL = {"max_steps": 1}, {"beta": 0.1}
 _LORA = {"target_modules": ["q_proj", "v_proj", "down_proj"]}
 _REENTRANT_UNDER_DDP = REENTRANT | {"ddp_find_unused_parameters": False}
 _REUSED = {"gradient_accumulation_steps": 1, "max_steps": 3, "num_iterations": 2}
+_CONVOLUTION = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}
+_LONG_PROMPTS = {"prompt_lengths": (14, 30), "completion_lengths": (1, 8), "customise": half_idle}
 EVERY_FEATURE = {
     "biased head, old policy, evaluation": _small(_REUSED, family="phi", prompts=4, evaluate=True),
     "tied, batch 1": Scenario(ONE_AT_A_TIME | NON_REENTRANT | _ONE_STEP, model=TIED),
@@ -179,5 +181,16 @@ SCENARIOS |= {
     "a mixing adapter": Scenario(adapt=functools.partial(with_branch, the_batchs_mean)),
     "hooked head": _small(customise=hook_the_head),
     "router loss": _small(_ONE_STEP, family="mixtral"),
+    "a hybrid": Scenario(_ONE_STEP | NON_REENTRANT, family="lfm2", model=_CONVOLUTION, **_LONG_PROMPTS),
+    "position biases": Scenario(_ONE_STEP | NON_REENTRANT, family="bloom", **_LONG_PROMPTS),
     "bfloat16": _small(_ONE_STEP | {"bf16": True}, TIED),
 }
+
+_TWO_PROMPTS_EACH = {"family": "qwen2_5_vl", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+PICTURES = {
+    "a tower that trains": _TWO_PROMPTS_EACH | {"pictures": [[1, 2], [3], [4], [4, 2, 5]], "tied": [0, 1]},
+    "a frozen tower": _TWO_PROMPTS_EACH | {"pictures": [[1], [1], [3], [4, 2]], "trains": "text"},
+    "rows without a picture": _TWO_PROMPTS_EACH | {"pictures": [[1], [], [3], [4, 2]], "tied": [0]},
+}
+# Stock TRL hangs unless each micro-batch has a picture.
+PICTURES["rows without a picture"] |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from tests.distributed import scenarios
-from tests.distributed.engines import ENGINES
+from tests.distributed.engines import ENGINES, train_on_pictures
 from tests.distributed.launch import Job, RankError, launch
-from tests.distributed.scenarios import EVERY_FEATURE, SCENARIOS, TIED, WITH_A_REFERENCE
+from tests.distributed.scenarios import EVERY_FEATURE, PICTURES, SCENARIOS, TIED, WITH_A_REFERENCE
 from tests.features.test_merging import ADAPTIVE, LOSSES, RunsOutOfMemory
+from tests.features.test_routes import route
 from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
 from tests.parity.scenarios import REENTRANT
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update, relative_error
@@ -68,6 +69,7 @@ def _launched(engine, release, patched):
     jobs = {name: Job(SCENARIOS[name]) for name in names}
     if release == NEW:
         jobs |= _FOR_ONE_ENGINE[engine] | BUDGETS
+        jobs |= {name: Job(arguments, function=train_on_pictures) for name, arguments in PICTURES.items()}
         if patched or engine == "ddp":  # Last: a refusal ends the ranks.
             jobs["batch invariant"] = Job(_INVARIANT, {"PATCHER_BATCH_INVARIANT": "1"})
     elif patched and engine == "fsdp2":
@@ -225,6 +227,27 @@ def test_a_head_that_cannot_be_fused(engine):
 def test_a_mixture_of_experts(engine):
     for patched, stock in runs(engine, "router loss"):
         assert_parity(patched, stock, on={"packing", "sharing", "merging"})
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_models_that_need_whole_rows(engine):
+    forked = "unpacked mixers" if engine in ("fsdp2", "zero3") else "forked state"
+    for name, expected in {"a hybrid": forked, "position biases": "distinct tokens"}.items():
+        for patched, stock in runs(engine, name):
+            assert_parity(patched, stock)
+            assert route(patched) == expected
+            assert patched.logs[0]["patcher/tokens_saved"] > 0.4
+
+
+@pytest.mark.parametrize("name", PICTURES)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pictures(engine, name):
+    stays = name == "rows without a picture" and engine in ("fsdp2", "zero3")
+    for patched, stock in runs(engine, name):
+        assert_same_update(patched, stock)
+        assert_same_logs(patched, stock)
+        assert patched.stock_scoring_calls == 0
+        assert ("sharing" in active_features(patched)) != stays
 
 
 @pytest.mark.parametrize("engine", _WHERE["bfloat16"])

@@ -416,7 +416,9 @@ def guard_the_gradients(trainer):
 
 @pytest.mark.parametrize("reads", [its_own_token, the_token_before, the_batchs_mean])
 def test_no_hook_of_the_users_is_sent_a_nan(train_both, reads):
-    assert_parity(*train_both(NEW, _branched(reads, customise=guard_the_gradients)), on=BRANCHES[reads][0])
+    # Without NaN, a mixer that starts at zero is noticed, but not found.
+    features = BRANCHES[reads][0] - ({"packing", "sharing"} if reads is the_token_before else set())
+    assert_parity(*train_both(NEW, _branched(reads, customise=guard_the_gradients)), on=features)
 
 
 def sets_itself_up_when_it_first_trains(branch, states):

@@ -63,7 +63,10 @@ def test_a_family_shares_skips_and_merges_with_stocks_update(train_both, family)
 
 _SETUPS = {
     "reentrant checkpoints": ({"config": REENTRANT | ONE_AT_A_TIME, "lora": {}}, FEATURES),
-    "a reference and an old policy": ({"config": {"beta": 0.1, "num_iterations": 2}, "lora": {}}, FEATURES - {"skipping"}),
+    "a reference and an old policy": (
+        {"config": {"beta": 0.1, "num_iterations": 2}, "lora": {}},
+        FEATURES - {"skipping"},
+    ),
     "a common start": ({"system_prompt": 9, "prompt_lengths": (1, 9)}, FEATURES),
     "prompts of one token": ({"prompt_lengths": (1, 1), "evaluate": True}, FEATURES),
     "tools and masked rows": ({"config": {"mask_truncated_completions": True}, "source": "tools"}, FEATURES),

@@ -39,7 +39,9 @@ def test_every_layout_gives_rows_their_own_entries(images, data):
     for layout in _layouts(images).values():
         cut = read_extras(_ONE_PROCESS, torch.zeros(len(images), 4), layout | {"num_images": images}).images_of(numbers)
         tensors = {name: value for name, value in layout.items() if name != "num_tiles"}
-        own = {name: each[torch.isin(each.flatten(1)[:, 0], torch.tensor(numbers) + 1)] for name, each in tensors.items()}
+        own = {
+            name: each[torch.isin(each.flatten(1)[:, 0], torch.tensor(numbers) + 1)] for name, each in tensors.items()
+        }
         torch.testing.assert_close(cut, own if len(own["pixel_values"]) else {})
 
 
