@@ -203,7 +203,7 @@ def test_a_callback_on_one_rank_keeps_every_rank_from_waiting(engine):
 @pytest.mark.parametrize("engine", _WHERE["a probe fails midway"])
 def test_a_probe_that_fails_inside_the_model_leaves_the_engine_working(engine):
     for patched, stock in runs(engine, "a probe fails midway"):
-        assert_parity(patched, stock, on={"skipping", "batching", "merging"})
+        assert_parity(patched, stock)
         assert "the model fails on packed rows" in patched.status.features["packing"].reason
 
 
@@ -243,7 +243,9 @@ def test_models_that_need_whole_rows(engine):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_pictures(engine, name):
     stays = name == "rows without a picture" and engine in ("fsdp2", "zero3")
-    for patched, stock in runs(engine, name):
+    # Under FSDP2, stock TRL does not average the gradient of this model's head over the ranks.
+    truths = _launched("ddp" if engine == "fsdp2" else engine, NEW, False)[name]
+    for (patched, _), stock in zip(runs(engine, name), truths, strict=True):
         assert_same_update(patched, stock)
         assert_same_logs(patched, stock)
         assert patched.stock_scoring_calls == 0

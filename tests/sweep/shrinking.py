@@ -61,7 +61,8 @@ _INDEXER["indexer_compress_ratio"] = 4
 _ZAMBA = {"attention_hidden_size": 64, "attention_head_dim": 16, "num_key_value_heads": 4}
 _ZAMBA["layers_block_type"] = ["linear_attention", "hybrid"] * 2
 _FAMILIES = {
-    "bailing_hybrid": {"num_expert_group": 1, "layer_group_size": 2},
+    # At the default scale, a change in the last bit of its sharp weights moves its own gradient by nearly 1e-4.
+    "bailing_hybrid": {"num_expert_group": 1, "layer_group_size": 2, "routed_scaling_factor": 1.0},
     "blt": {"encoder_hash_byte_group_vocab": 50, "encoder_config": {"hidden_size_global": 32}}
     | {"decoder_config": {"hidden_size_global": 32}},
     "cohere_compass_text": {
