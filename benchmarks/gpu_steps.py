@@ -21,7 +21,7 @@ NOT_RUN = 77
 """A step's exit code if a tool that it needs is missing."""
 _KERNEL_TESTS = ["tests/head/test_accuracy.py", "tests/head/test_against_trl.py", "tests/selected"]
 TRAINING_TESTS = ["tests/parity/test_training.py", "tests/features/test_models.py", "tests/features/test_training.py"]
-TRAINING_TESTS += [f"tests/features/test_{name}.py" for name in ("merging", "invariance", "probes")]
+TRAINING_TESTS += [f"tests/features/test_{name}.py" for name in ("merging", "invariance", "probes", "routes")]
 # Nothing that is about CPUs. Tests of other TRL releases skip, unless those are installed.
 ON_THE_DEVICE = "not 0.24.0 and not cpu and not any_schedule and not bit_for_bit"
 ON_THE_DEVICE += " and not 0_18 and not free_memory and not cost_of_a_token and not flash_kernel"

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from replacements._distributed.sharding import whole_shape
 from replacements._model import checkpoints
@@ -16,12 +16,15 @@ _PROBE_TOKENS = 6
 _WORKING_LAYERS = 3
 # Eager attention keeps its weights, and their softmax in float32.
 _BYTES_PER_ATTENTION_WEIGHT = 12
+_EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
+_EXPERTS_PER_TOKEN = "num_experts_per_tok", "top_k_experts"
 
 
 class Size(NamedTuple):
     layers: int
     heads: int
     parameters_per_layer: float
+    """Those that a token is multiplied by."""
 
 
 def size_of(inspected: Inspected) -> Size:
@@ -31,9 +34,24 @@ def size_of(inspected: Inspected) -> Size:
         config = model.config.get_text_config()
         layers, heads = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
         layers, heads = (count if isinstance(count, int) and count > 0 else 1 for count in (layers, heads))
-        return Size(layers, heads, sum(math.prod(whole_shape(each)) for each in model.parameters()) / layers)
+        return Size(layers, heads, _active_parameters(model, config) / layers)
 
     return inspected.findings.once("size", measure)
+
+
+def _active_parameters(model: nn.Module, config: Any) -> float:
+    """An embedding is only looked up, and a token reaches few of the experts."""
+    chosen, experts = (
+        next((count for name in names if isinstance(count := getattr(config, name, None), int) and count > 0), None)
+        for names in (_EXPERTS_PER_TOKEN, _EXPERTS)
+    )
+    share = chosen / experts if chosen and experts else 1
+    return sum(
+        math.prod(whole_shape(each)) * (share if "experts" in name.split(".") else 1)
+        for name, module in model.named_modules()
+        if not isinstance(module, nn.Embedding)
+        for each in module.parameters(recurse=False)
+    )
 
 
 def bytes_per_token(inspected: Inspected, device: torch.device, longest_row: int) -> float:

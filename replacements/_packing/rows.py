@@ -69,9 +69,12 @@ class Rows:
 
     def with_equal_copies(self, forward: Forward) -> Forward:
         """For the first layer. Noise that was drawn before it must not tell the copies of a token apart."""
-        return _converted(
-            forward, lambda each: self.from_tree(self.to_tree(each)) if each.is_floating_point() else each
-        )
+
+        def equalised(values: Tensor) -> Tensor:
+            has_our_rows = values.is_floating_point() and values.shape[:2] == self.places.shape
+            return self.from_tree(self.to_tree(values)) if has_our_rows else values
+
+        return _converted(forward, equalised)
 
 
 def _converted(

@@ -128,6 +128,7 @@ def make_plan(request: Request) -> Plan:
         ranks_per_call=ranks,
         width_multiple=1 if route and route.on_tree else batch.width_multiple,
         has_rows=bool(route and route.has_rows),
+        shares_pictures=bool(shared and towers),
     )
     rows = [row._replace(trains=not (idle and idle[row.number])) for row in rows]
     padded_sdpa = inspected.attention == "sdpa" and not (route and route.on_tree)

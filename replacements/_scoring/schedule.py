@@ -49,7 +49,7 @@ class Budget(NamedTuple):
     saturation: float = math.inf
     """From here on, the host's time is a small share of the call's."""
     pixels: float = math.inf
-    """Those of its distinct pictures."""
+    """Those that the vision tower gets."""
 
 
 class Policy(NamedTuple):
@@ -69,6 +69,8 @@ class Policy(NamedTuple):
     """A padded call's width is rounded up to this."""
     has_rows: bool = False
     """Even in a packed or shared layout, some modules run on padded rows."""
+    shares_pictures: bool = False
+    """The vision tower gets each distinct picture of a call once."""
 
 
 class Chunk(NamedTuple):
@@ -107,7 +109,7 @@ class _Size:
             self._rows += 1
             self._unshared += len(row.tokens)
             self._longest = max(self._longest, len(row.tokens) + -len(row.tokens) % self._policy.width_multiple)
-            self._pixels[row.pictures if self._policy.layout == "shared" else row.number] = row.pixels
+            self._pixels[row.pictures if self._policy.shares_pictures else row.number] = row.pixels
             if self._policy.layout == "shared":
                 self._tree.add(row.tokens)
 
@@ -198,6 +200,25 @@ def by_prompt(rows: Sequence[Row]) -> list[Row]:
     """An order in which a group's rows are neighbours. Groups with nothing to train go last, on every rank."""
     trained = {row.prompt for row in rows if row.trains}
     return sorted(rows, key=lambda row: (row.prompt not in trained, row.pictures, row.prompt, not row.trains))
+
+
+def regrouping_pays(rows: Sequence[Row], batch_size: int, policy: Policy, budget: Budget, largest: Largest) -> bool:
+    """Whether `by_prompt` saves work. It can add padding, since TRL gives a micro-batch rows of similar length."""
+
+    def work(order: Sequence[Row]) -> int:
+        spans = (span for span, _ in chunks(split(order, batch_size), policy, budget, list))
+        made = [
+            call
+            for span in spans
+            for call in calls(order[span.start * batch_size : span.stop * batch_size], policy, list)
+        ]
+        arithmetic = sum((_TRAINING_COST if call.gradient else 1) * _Size(policy, call.rows).work for call in made)
+        return int(arithmetic + len(made) * policy.call_cost)
+
+    # A vision tower's work is not known, and is taken to outweigh the padding.
+    may_lose = (policy.has_rows or policy.layout == "padded") and not policy.shares_pictures
+    regrouped, as_it_is = largest([work(by_prompt(rows)), work(rows)] if may_lose else [0, 0])
+    return regrouped <= as_it_is
 
 
 def split(rows: Sequence[Row], batch_size: int) -> list[Sequence[Row]]:

@@ -122,19 +122,21 @@ class _Step:
         singles = [Chunk(range(number, number + 1), 0) for number in range(count)]
         if count == 1 or (self._budget is None and not self._may_regroup):
             return None, singles
-        rows = schedule.by_prompt(self._plan.rows) if self._may_regroup else self._plan.rows
+        rows, policy = self._plan.rows, self._plan.policy
+        budget = Budget(tokens=1) if self._budget is None else self._state.ceiling.applied(self._budget)
+        regroups = self._may_regroup and schedule.regrouping_pays(rows, self._size, policy, budget, largest)
+        rows = schedule.by_prompt(rows) if regroups else rows
         chunks = singles
         if self._budget is not None:
-            budget = self._state.ceiling.applied(self._budget)
-            chunks = schedule.chunks(schedule.split(rows, self._size), self._plan.policy, budget, largest)
-        return [row.number for row in rows] if self._may_regroup and len(chunks) > 1 else None, chunks
+            chunks = schedule.chunks(schedule.split(rows, self._size), policy, budget, largest)
+        return [row.number for row in rows] if regroups and len(chunks) > 1 else None, chunks
 
     def _run_chunks(self, order: list[int] | None, chunks: list[Chunk], restore: Callable[[], None]) -> Tensor:
-        jobs = self._jobs(order, chunks)
         ends_step = self._trainer.accelerator.sync_gradients
+        count = len(chunks) * (self._group.size() if self._group else 1)
         losses, returned = [], []
-        for job in jobs:
-            last = job is jobs[-1]
+        for number, job in enumerate(self._jobs(order, chunks), start=1):
+            last = number == count
             uncounted = swapped("tally", [] if job.own else [(self._state, None)])  # Its owner counts that work.
             with uncounted, nullcontext() if last else self._accumulating():
                 loss, scores = self._backward_pass(job, ends_step and last)
@@ -144,20 +146,31 @@ class _Step:
             regrouping.replay_metrics(self._trainer, self._model, self._waiting, returned, order, restore)
         return sum(losses[1:], losses[0])
 
-    def _jobs(self, order: list[int] | None, chunks: list[Chunk]) -> list[_Job]:
-        def rows_of(span: range) -> Inputs:
-            rows = slice(span.start * self._size, span.stop * self._size)
-            return regrouping.take(self._stacked, rows if order is None else order[rows])
+    def _jobs(self, order: list[int] | None, chunks: list[Chunk]) -> Iterator[_Job]:
+        """One at a time, since each may hold a copy of its rows' pictures."""
 
-        batches = self._waiting
-        if order is not None:
-            batches = [each._replace(inputs=rows_of(range(at, at + 1))) for at, each in enumerate(batches)]
-        if self._group is not None:
-            # Every rank runs TRL's loss on the whole micro-batch, and its gradient reaches the rank's own slice. The
-            # slices add up to what the owner would have had, so the engine's mean over ranks is unchanged.
-            turns = zip(*gathered(batches, self._group, self._trainer.accelerator.device), strict=True)
-            return [_Job([each], own=rank == self._group.rank()) for turn in turns for rank, each in enumerate(turn)]
-        return [_Job(batches[span.start : span.stop], rows_of(span) if len(span) > 1 else None) for span, _ in chunks]
+        def job(span: range) -> _Job:
+            batches, rows = (
+                self._waiting[span.start : span.stop],
+                slice(span.start * self._size, span.stop * self._size),
+            )
+            if order is None:
+                return _Job(batches, regrouping.take(self._stacked, rows) if len(span) > 1 else None)
+            merged = regrouping.take(self._stacked, order[rows])
+            parts = (slice(at * self._size, (at + 1) * self._size) for at in range(len(span)))
+            batches = [
+                each._replace(inputs=regrouping.take(merged, own)) for each, own in zip(batches, parts, strict=True)
+            ]
+            return _Job(batches, merged if len(span) > 1 else None)
+
+        jobs = (job(span) for span, _ in chunks)
+        if self._group is None:
+            return jobs
+        # Every rank runs TRL's loss on the whole micro-batch, and its gradient reaches the rank's own slice. The
+        # slices add up to what the owner would have had, so the engine's mean over ranks is unchanged.
+        batches, own_rank = [batch for each in jobs for batch in each.micro_batches], self._group.rank()
+        turns = zip(*gathered(batches, self._group, self._trainer.accelerator.device), strict=True)
+        return (_Job([each], own=rank == own_rank) for turn in turns for rank, each in enumerate(turn))
 
     def _backward_pass(self, job: _Job, ends_step: bool) -> tuple[Tensor, list[list[tuple[Any, ...]]]]:
         trainer = self._trainer

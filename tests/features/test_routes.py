@@ -236,3 +236,22 @@ def test_only_a_model_with_the_released_structure_reuses_keys(workers):
 
 def _layers_without_keys(family):
     return sum(layer.self_attn.is_kv_shared_layer for layer in shrunken_model(family).model.layers)
+
+
+def test_a_table_of_positions_is_not_taken_for_a_tree_of_the_same_length():
+    from replacements._packing.prefix_tree import PrefixTree
+    from replacements._packing.rows import Rows
+
+    rows = Rows(PrefixTree([(1, 2, 3), (1, 2, 4)], share=True), torch.device("cpu"), width=4)
+    noisy, rotary = torch.arange(8.0).view(2, 4, 1), torch.arange(4.0).view(1, 4, 1)
+    states, table = rows.with_equal_copies(lambda *given: given)(noisy, rotary)
+    assert states[:, :3].flatten().tolist() == [0, 1, 2, 0, 1, 6]
+    assert torch.equal(table, rotary)
+
+
+def test_a_tokens_cost_leaves_out_idle_experts_and_embeddings():
+    from replacements._model.costs import _active_parameters
+
+    model = shrunken_model("qwen3_moe")  # In each of 4 layers, 2 of 4 experts are idle.
+    unused = model.get_input_embeddings().weight.numel() + 4 * 2 * (3 * 32 * 48)
+    assert _active_parameters(model, model.config) == model.num_parameters() - unused

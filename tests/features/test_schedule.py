@@ -110,3 +110,22 @@ def test_in_lockstep_a_rank_makes_the_calls_of_the_others():
     rows, lockstep = rows_of(*group(5, 10)), SHARED._replace(lockstep=True)
     assert schedule.calls(rows, lockstep, lambda own: [45, 500, 500]) == [Call([], False), Call(rows, True)]
     assert schedule.calls([], lockstep._replace(gradient=False), list) == [Call([], False)]
+
+
+@pytest.mark.parametrize(("shares", "expected"), [(True, [4]), (False, [1, 1, 1, 1])])
+def test_a_picture_counts_once_only_if_the_tower_gets_it_once(shares, expected):
+    rows = [row._replace(pictures=1, pixels=50) for row in rows_of(*group(5, 10))]
+    policy = SHARED._replace(shares_pictures=shares)
+    assert [
+        len(span) for span, _ in schedule.chunks(schedule.split(rows, 1), policy, Budget(pixels=50), list)
+    ] == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "has_rows", "pays"), [(5, True, False), (2000, True, True), (5, False, True)], ids=str
+)
+def test_rows_are_regrouped_unless_that_adds_more_padding_than_it_saves(prompt, has_rows, pays):
+    # As TRL batches them: each prompt's three short completions, and then all the long ones.
+    short = [row for name in range(4) for row in group(prompt, 10, size=3, name=name)]
+    rows = rows_of(*short, *[((name,) * prompt, (200,) * 900, True) for name in range(4)])
+    assert schedule.regrouping_pays(rows, 4, SHARED._replace(has_rows=has_rows), Budget(1), list) == pays
