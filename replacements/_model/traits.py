@@ -46,8 +46,12 @@ def _values_of(name: str, settings: dict[str, Any]) -> list[Any]:
     return [settings[name], *nested] if settings.get(name) else nested
 
 
+def learns_a_prompt(modules: Modules) -> bool:
+    return bool(getattr(getattr(modules.all[0], "active_peft_config", None), "is_prompt_learning", False))
+
+
 def _why_batch_stays(modules: Modules) -> str | None:
-    if getattr(getattr(modules.all[0], "active_peft_config", None), "is_prompt_learning", False):
+    if learns_a_prompt(modules):
         return "prompt learning puts its own tokens in front of the padding"
     if modules.having("neftune_noise_alpha"):
         return "NEFTune scales its noise by the padded length"

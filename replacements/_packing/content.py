@@ -2,10 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from replacements._packing.prefix_tree import Indices
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK_BYTES = 2**27  # Comparing copies its input.
 
 
 class Content:
@@ -13,13 +17,13 @@ class Content:
 
     def __init__(self, tensors: Sequence[Tensor], checksum: Hashable) -> None:
         self.tensors, self._checksum = tensors, checksum
-        self._summary = checksum, *((each.shape, each.dtype, each.device) for each in tensors)
+        self.summary = checksum, *((each.shape, each.dtype, each.device) for each in tensors)
 
     def __hash__(self) -> int:
-        return hash(self._summary)
+        return hash(self.summary)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Content) or self._summary != other._summary:
+        if not isinstance(other, Content) or self.summary != other.summary:
             return False
         return all(torch.equal(_bits(a), _bits(b)) for a, b in zip(self.tensors, other.tensors, strict=True))
 
@@ -28,10 +32,36 @@ class Content:
         return Content([each.clone() for each in self.tensors], self._checksum)
 
 
-def contents(groups: Sequence[Sequence[Tensor]]) -> list[Content]:
-    """Each group's first tensor gives its checksum. Integers add up alike in any order, and floats do not."""
-    sums = torch.stack([bits.sum(dtype=bits.dtype) for bits in (_bits(group[0]) for group in groups)])
-    return [Content(group, checksum) for group, checksum in zip(groups, sums.tolist(), strict=True)]
+def contents(tensors: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> list[Content]:
+    """One for each item, of which `counts` gives the entries in each tensor.
+
+    All items are compared at once, and copies get one object, which a dictionary need not compare again. Checksums
+    are of integers, which add up alike in any order.
+    """
+    first = _entries(tensors[0])
+    sums = np.split(first.sum(1, dtype=first.dtype).cpu().numpy(), np.cumsum(counts[0])[:-1])
+    parts = zip(*(each.split(list(own)) for each, own in zip(tensors, counts, strict=True)), strict=True)
+    items = [Content(part, own.tobytes()) for part, own in zip(parts, sums, strict=True)]
+    firsts: dict[Hashable, int] = {}
+    leaders = np.array([firsts.setdefault(item.summary, number) for number, item in enumerate(items)])
+    if len(firsts) < len(items):
+        unequal = np.concatenate([_unequal(each, own, leaders) for each, own in zip(tensors, counts, strict=True)])
+        leaders[unequal] = unequal
+    return [items[number] for number in leaders]
+
+
+def _unequal(values: Tensor, counts: Sequence[int], leaders: Indices) -> Indices:
+    """The items that differ from their leaders, which have as many entries."""
+    owners, starts = np.repeat(np.arange(len(counts)), counts), np.cumsum([0, *counts])
+    sources = torch.as_tensor(np.arange(len(owners)) + (starts[leaders] - starts[:-1])[owners], device=values.device)
+    entries, step = _entries(values), max(len(values) * _BLOCK_BYTES // max(values.nbytes, 1), 1)
+    blocks = zip(entries.split(step), sources.split(step), strict=True)
+    differs = torch.cat([(own != entries[theirs]).any(1) for own, theirs in blocks])
+    return np.unique(owners[differs.cpu().numpy()])
+
+
+def _entries(values: Tensor) -> Tensor:
+    return _bits(values).unsqueeze(-1).flatten(1)
 
 
 def _bits(values: Tensor) -> Tensor:

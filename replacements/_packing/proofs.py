@@ -100,7 +100,7 @@ class Proofs:
         found = find_mixing(self._inspected, self._batch(ids), slice(18, 19), with_nan=not self._is_watched())
         if not found.position_wise:
             raise StepAside("no module in the model's layers works on each token alone")
-        return Route(False, (), found.position_wise, found.first_layer if self._inspected.has_dropout else ())
+        return Route(False, (), found.position_wise, found.first_layer)
 
     def check_isolation_in_a_batch(self) -> None:
         trial = run_trial(self._inspected, self._batch(self._ids), upstream=self._for_the_middle)

@@ -28,7 +28,7 @@ class Route(NamedTuple):
     position_wise: tuple[int, ...] = ()
     """Those that are called with rows, and need only the distinct tokens."""
     first_layer: tuple[int, ...] = ()
-    """Set for a model with dropout."""
+    """On padded rows: where noise that was drawn for each copy of a token is made equal."""
     forks: bool = False
     """Whether a mixer's state can be copied at the end of a prompt."""
     reason: str = ""
@@ -72,10 +72,14 @@ def forked_mixers(inspected: Inspected, route: Route, fork: Fork) -> dict[nn.Mod
     return {modules[number]: fork.forked(modules[number].forward) for number in route.mixers}
 
 
-def forwards_on_rows(inspected: Inspected, route: Route, rows: Rows) -> dict[nn.Module, Forward]:
+def forwards_on_rows(
+    inspected: Inspected, route: Route, rows: Rows, *, has_pictures: bool = False
+) -> dict[nn.Module, Forward]:
     modules = inspected.modules.all
     forwards = {modules[number]: rows.on_distinct_tokens(modules[number].forward) for number in route.position_wise}
-    return forwards | {modules[number]: rows.with_equal_copies(modules[number].forward) for number in route.first_layer}
+    # The probe of noise sees only text.
+    noisy = route.first_layer if inspected.has_dropout or has_pictures else ()
+    return forwards | {modules[number]: rows.with_equal_copies(modules[number].forward) for number in noisy}
 
 
 @contextmanager

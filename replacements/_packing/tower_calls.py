@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from replacements._packing.gather import Gather
+from replacements._packing.prefix_tree import Indices
 from replacements._packing.rows import Forward
 from replacements._step_aside import StepAside
 
@@ -22,6 +23,25 @@ class Encoding(NamedTuple):
 
     leaves: list[Any]
     structure: Any
+    kind: Any = None
+    """The class of one of transformers' outputs. It may hold keys that its constructor does not take."""
+
+    @classmethod
+    def of(cls, output: Any) -> "Encoding":
+        from transformers.utils import ModelOutput
+
+        if isinstance(output, ModelOutput):
+            return cls(*_pytree.tree_flatten(dict(output)), type(output))
+        return cls(*_pytree.tree_flatten(output))
+
+    def as_output(self) -> Any:
+        plain = _pytree.tree_unflatten(self.leaves, self.structure)
+        if self.kind is None:
+            return plain
+        output = self.kind.__new__(self.kind)
+        for name, value in plain.items():
+            output[name] = value
+        return output
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -46,28 +66,41 @@ class TowerCall:
         sizes = _sizes(tensors)
         if any(len(each) not in (sum(sizes), len(sizes)) for each in tensors):
             raise StepAside("the vision tower's arguments do not have a part for each picture")
-        parts = [each.split(sizes if len(each) == sum(sizes) else 1) for each in tensors]
+        self.tensors, self.counts = (
+            tensors,
+            [sizes if len(each) == sum(sizes) else [1] * len(sizes) for each in tensors],
+        )
+        parts = [each.split(counts) for each, counts in zip(tensors, self.counts, strict=True)]
         self.pictures = list(zip(*parts, strict=True))
         self.settings = len(args), tuple(kwargs), others
 
     def whole(self, pictures: Sequence[Sequence[Tensor]]) -> Encoding:
         tensors = [torch.cat(parts) for parts in zip(*pictures, strict=True)]
         args, kwargs = _pytree.tree_unflatten(_replaced(self._leaves, tensors), self._structure)
-        encoding = Encoding(*_pytree.tree_flatten(self._forward(*args, **kwargs)))
+        encoding = Encoding.of(self._forward(*args, **kwargs))
         if not all(isinstance(each, Tensor | None) for each in encoding.leaves):
             raise StepAside("the vision tower's output is not made of tensors")
         return encoding
 
-    def one_by_one(self, pictures: Sequence[Sequence[Tensor]]) -> list[Encoding]:
-        return [self.whole([each]) for each in pictures]
-
-    def at_once(self, pictures: Sequence[Sequence[Tensor]]) -> list[Encoding]:
-        """A tower may merge patches, and gives each picture entries in proportion to its own."""
-        encoding, sizes = self.whole(pictures), np.array([len(each[0]) for each in pictures])
-        if any((sizes * len(each) % sizes.sum()).any() for each in encoding.tensors):
-            raise StepAside("the vision tower's output is not in proportion to its pictures")
-        parts = [each.split((sizes * len(each) // sizes.sum()).tolist()) for each in encoding.tensors]
+    def encoded(self, pictures: Sequence[Sequence[Tensor]]) -> list[Encoding]:
+        """A tower gives each picture one entry, or entries in proportion to its patches, which it may merge."""
+        encoding, patches = self.whole(pictures), patches_of(pictures)
+        parts = []
+        for each in encoding.tensors:
+            shares = np.ones_like(patches) if len(each) == len(pictures) else patches
+            if (shares * len(each) % shares.sum()).any():
+                raise StepAside("the vision tower's output is not in proportion to its pictures")
+            parts.append(each.split((shares * len(each) // shares.sum()).tolist()))
         return [encoding.having(own) for own in zip(*parts, strict=True)]
+
+
+def patches_of(pictures: Sequence[Sequence[Tensor]]) -> Indices:
+    """Each picture's entries among the pixels. Of padded patches, those with a position: padding's is -1."""
+    pixels = pictures[0][0]
+    for at, each in enumerate(pictures[0]):
+        if pixels.ndim == 3 and each.shape == (1, pixels.size(1), 2) and not each.is_floating_point():
+            return (torch.cat([picture[at] for picture in pictures]) >= 0).all(2).sum(1).cpu().numpy()
+    return np.array([len(picture[0]) for picture in pictures])
 
 
 def joined(encodings: list[Encoding], order: list[int]) -> Any:
@@ -83,7 +116,7 @@ def joined(encodings: list[Encoding], order: list[int]) -> Any:
         if len({part.shape[1:] for part in parts}) > 1:
             raise StepAside("the vision tower pads its output to the largest picture")
         tensors.append(spread(tuple(map(len, parts)), parts[0].device)(torch.cat(parts)))
-    return _pytree.tree_unflatten(*encodings[0].having(tensors))
+    return encodings[0].having(tensors).as_output()
 
 
 def _sizes(tensors: list[Tensor]) -> list[int]:

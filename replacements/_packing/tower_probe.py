@@ -12,8 +12,7 @@ from replacements._model.modules import Modules
 from replacements._model.probing import probing
 from replacements._model.swap import swapped
 from replacements._packing.rows import Forward
-from replacements._packing.tower_calls import TowerCall
-from replacements._packing.towers import Tower
+from replacements._packing.tower_calls import TowerCall, patches_of
 from replacements._step_aside import StepAside, refuse
 
 # In half precision, another batch size can move a deep tower's output by some percent. A wrong layout moves it by 1.
@@ -39,7 +38,7 @@ def candidates(inspected: Inspected) -> list[int]:
     return inspected.findings.once("possible towers", find, on_this_rank=True)
 
 
-def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[Tower, ...]:
+def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[int, ...]:
     """Those that need only the distinct pictures. Raises StepAside if a picture may depend on the others of its call.
 
     `row` is the model's input for one row with a picture.
@@ -47,7 +46,7 @@ def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[Tower, ..
     norms = inspected.modules.of_class(lambda kind: issubclass(kind, nn.modules.batchnorm._BatchNorm))
     refuse("the model normalises over the pictures of each call" if any(each.training for each in norms) else None)
     modules, sharded = inspected.modules.all, inspected.findings.engine.joint_forward
-    verdicts: dict[int, bool | str | None] = {}
+    verdicts: dict[int, bool | str] = {}
 
     def examine(number: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -68,14 +67,11 @@ def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[Tower, ..
         ):
             inspected.model(**row, use_cache=False)
     refuse(next((each for each in verdicts.values() if isinstance(each, str)), None))
-    # With sharded weights each call is a collective one, so a picture cannot get one of its own.
-    return tuple(
-        Tower(at, bool(splits)) for at, splits in verdicts.items() if splits or not (splits is None or sharded)
-    )
+    return tuple(number for number, splits in verdicts.items() if splits)
 
 
-def _splits(call: TowerCall) -> bool | None:
-    """See `Tower.splits`. None if the output does not list one picture after another."""
+def _splits(call: TowerCall) -> bool:
+    """Whether the output lists one picture after another, and a picture's size tells which part is its own."""
     picture = min(call.pictures, key=lambda each: each[0].numel())
     other = 0.3 - picture[0].flip(-1), *picture[1:]
     alone, twice, after_other = (call.whole([*before, picture]).tensors for before in ((), (picture,), (other,)))
@@ -88,7 +84,7 @@ def _splits(call: TowerCall) -> bool | None:
             unmoved = (mixed - both).abs() <= _SAME_SHAPES_TOLERANCE * both.abs().max()
             refuse(None if 2 * unmoved.sum() >= unmoved.numel() else _MIXES)
             is_listed = False
-    return all(len(picture[0]) % len(own) == 0 for own in alone) if is_listed else None
+    return is_listed and all(patches_of([picture])[0] % len(own) == 0 for own in alone)
 
 
 def _gap(actual: Tensor, expected: Tensor) -> float:

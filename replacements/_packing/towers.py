@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,13 +18,6 @@ from replacements._packing.tower_calls import Encoding, TowerCall, joined
 from replacements._step_aside import StepAside, refuse
 
 _SHARE_OF_FREE_MEMORY = 1 / 8
-
-
-class Tower(NamedTuple):
-    number: int
-    """Its place in `Modules.all`."""
-    splits: bool
-    """Whether a picture's size tells which part of a batch's output is its own."""
 
 
 @dataclass
@@ -50,15 +43,15 @@ class PictureMemory:
 
 
 def each_picture_once(
-    inspected: Inspected, towers: Sequence[Tower], memory: PictureMemory
+    inspected: Inspected, towers: Sequence[int], memory: PictureMemory
 ) -> AbstractContextManager[None]:
     modules = inspected.modules.all
-    return swapped("forward", [(modules[tower.number], _Forward(inspected, tower, memory)) for tower in towers])
+    return swapped("forward", [(modules[number], _Forward(inspected, number, memory)) for number in towers])
 
 
 class _Forward:
-    def __init__(self, inspected: Inspected, tower: Tower, memory: PictureMemory) -> None:
-        self._module, self._splits, self._memory = inspected.modules.all[tower.number], tower.splits, memory
+    def __init__(self, inspected: Inspected, number: int, memory: PictureMemory) -> None:
+        self._module, self._memory = inspected.modules.all[number], memory
         self._forward = self._module.forward
         self._sharded = inspected.findings.engine.joint_forward  # Every rank then has to make the same calls.
 
@@ -70,11 +63,10 @@ class _Forward:
 
     def _on_distinct_pictures(self, call: TowerCall) -> Any:
         modules, numbers = Modules(self._module), dict[Content, int]()
-        order = [numbers.setdefault(each, len(numbers)) for each in contents(call.pictures)]
-        encode = call.at_once if self._splits else call.one_by_one
+        order = [numbers.setdefault(each, len(numbers)) for each in contents(call.tensors, call.counts)]
         if self._sharded or modules.trained_parameters or modules.having(ADAPTER_SWITCH):
             refuse("all pictures differ" if len(numbers) == len(order) else None)
-            return joined(encode([each.tensors for each in numbers]), order)
+            return joined(call.encoded([each.tensors for each in numbers]), order)
 
         device = call.pictures[0][0].device
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
@@ -84,7 +76,7 @@ class _Forward:
             streams = random_streams(device)
             # Checkpointing's hook would give even a frozen tower a backward pass.
             with torch.no_grad(), checkpoints.switched_off(modules):
-                new = dict(zip(missing, encode([each.tensors for each in missing]), strict=True))
+                new = dict(zip(missing, call.encoded([each.tensors for each in missing]), strict=True))
             for picture, encoding in new.items() if random_streams(device) == streams else ():  # Without dropout.
                 self._memory.keep(settings, picture, encoding)
             known |= new

@@ -17,7 +17,6 @@ from replacements._model.noise import TOKEN_TYPES
 from replacements._model.own_head import OwnHead
 from replacements._packing import probe
 from replacements._packing.routes import Route
-from replacements._packing.towers import Tower
 from replacements._scoring import budget, pictures, schedule
 from replacements._scoring.request import Batch, Request
 from replacements._scoring.schedule import Budget, Policy, Row
@@ -40,8 +39,8 @@ class Plan(NamedTuple):
     """Why rows cannot leave their micro-batch, or be joined by another's."""
     may_avoid_cudnn: bool
     """In a padded call. A checkpoint that we cannot reach would recompute with another kernel."""
-    towers: tuple[Tower, ...]
-    """Those that get each distinct picture once."""
+    towers: tuple[int, ...]
+    """Those that get each distinct picture once, by their place in `Modules.all`."""
 
 
 def decide(feature: str, choose: Callable[[], _Choice], *notes: str) -> _Choice | None:
@@ -69,7 +68,7 @@ def make_plan(request: Request) -> Plan:
     # Under batch invariance a row runs alone, and must take the same route in every batch.
     width = max(len(row.tokens) for row in rows) if invariant else batch.input_ids.size(1)
     keep_padding = request.why_padding_counts or why_padding_stays(inspected, width, device) or request.why_batch_stays
-    towers: tuple[Tower, ...] = ()
+    towers: tuple[int, ...] = ()
     try:
         towers = pictures.towers_of(request)
     except StepAside as reason:

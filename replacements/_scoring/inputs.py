@@ -75,7 +75,8 @@ def on_distinct_tokens(request: Request, call: Call, route: Route, given: ModelI
     tree, ids = PrefixTree([row.tokens for row in call.rows], share=share), given.tensors["input_ids"]
     if len(tree.tokens) == ids.numel():
         return given
-    forwards = routes.forwards_on_rows(request.inspected, route, Rows(tree, ids.device, ids.size(1)))
+    rows = Rows(tree, ids.device, ids.size(1))
+    forwards = routes.forwards_on_rows(request.inspected, route, rows, has_pictures="pixel_values" in given.tensors)
     scope = both(given.scope, checkpoints.forwards_swapped(request.inspected.modules, forwards))
     return given._replace(scope=scope, paths={**given.paths, **_paths(request, tree)}, distinct=len(tree.tokens))
 

@@ -8,7 +8,6 @@ import torch
 from replacements._distributed.agreement import largest
 from replacements._packing import tower_probe
 from replacements._packing.content import contents
-from replacements._packing.towers import Tower
 from replacements._scoring.request import Batch, Request
 from replacements._scoring.schedule import Row
 from replacements._step_aside import StepAside, refuse
@@ -17,7 +16,7 @@ from replacements._step_aside import StepAside, refuse
 _COPIES_OF_PIXELS = 4
 
 
-def towers_of(request: Request) -> tuple[Tower, ...]:
+def towers_of(request: Request) -> tuple[int, ...]:
     """Raises StepAside if the batch's pictures have to stay in the calls that TRL would make."""
     inspected, batch = request.inspected, request.batch
     counts = batch.extras.pixels() or [0]
@@ -27,7 +26,7 @@ def towers_of(request: Request) -> tuple[Tower, ...]:
     if not any(counts):
         return ()
 
-    def find() -> tuple[Tower, ...]:
+    def find() -> tuple[int, ...]:
         number = counts.index(min(filter(None, counts)))
         tokens = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask} | batch.extras.token_types
         row = {name: values[number : number + 1] for name, values in tokens.items()}
@@ -78,9 +77,9 @@ def _pictures(batch: Batch) -> list[tuple[int, int]]:
     """Each row's `Row.pictures` and `Row.pixels`."""
     if not batch.extras.images:
         return [(0, 0)] * len(batch.input_ids)
-    parts = [each.values.split(each.counts) for each in batch.extras.images.values()]  # The pixels come first.
+    tensors, counts = zip(*batch.extras.images.values(), strict=True)  # The pixels come first.
     numbers: dict[Hashable, int] = {}
-    own = zip(contents(list(zip(*parts, strict=True))), batch.extras.pixels(), strict=True)
+    own = zip(contents(tensors, counts), batch.extras.pixels(), strict=True)
     return [(size and numbers.setdefault(content, len(numbers) + 1), size) for content, size in own]
 
 

@@ -12,6 +12,7 @@ from replacements._distributed.engine import engine_of
 from replacements._model import traits
 from replacements._model.inspected import Inspected, check_head, inspect_model
 from replacements._model.own_head import OwnHead
+from replacements._model.traits import learns_a_prompt
 from replacements._scoring import extras
 from replacements._scoring.features import require_enabled
 from replacements._scoring.router_loss import require_mixtrals_loss
@@ -46,8 +47,10 @@ def _inspect(trainer: Trainer, model: nn.Module, device: torch.device) -> Inspec
         if other is not None and other is not model:
             check_head(other, device, engine_of(model), owner)
     inspected = inspect_model(model, device, owner)
-    if getattr(trainer, "aux_loss_enabled", False) and release.router_loss_is_the_models_own(trainer):
-        require_mixtrals_loss(inspected, device)
+    if getattr(trainer, "aux_loss_enabled", False):
+        refuse("the router's loss counts prompt learning's own tokens" if learns_a_prompt(inspected.modules) else None)
+        if release.router_loss_is_the_models_own(trainer):
+            require_mixtrals_loss(inspected, device)
     if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
         return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
     return inspected

@@ -67,6 +67,7 @@ _SETUPS = {
         {"config": {"beta": 0.1, "num_iterations": 2}, "lora": {}},
         FEATURES - {"skipping"},
     ),
+    "padded to a multiple": ({"config": {"pad_to_multiple_of": 16}, "lora": {}}, FEATURES),
     "a common start": ({"system_prompt": 9, "prompt_lengths": (1, 9)}, FEATURES),
     "prompts of one token": ({"prompt_lengths": (1, 1), "evaluate": True}, FEATURES),
     "tools and masked rows": ({"config": {"mask_truncated_completions": True}, "source": "tools"}, FEATURES),
@@ -125,6 +126,18 @@ def test_a_routers_loss_counts_a_shared_prompt_for_each_row_of_each_micro_batch(
 def _with_router_loss(family):
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 1}
     return on(family, NON_REENTRANT | batches | {"router_aux_loss_coef": 2.0})
+
+
+def _prompt_tuned(ignored):
+    from peft import PromptTuningConfig, get_peft_model
+
+    return get_peft_model(shrunken_model("qwen3_moe"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+
+
+def test_a_routers_loss_over_a_learned_prompt_is_left_to_trl(train_both):
+    patched, stock = train_both(NEW, Scenario({"router_aux_loss_coef": 2.0, "max_steps": 1}, adapt=_prompt_tuned))
+    assert relative_error(patched.update, stock.update) < 1e-4
+    assert patched.status.features["head"].reason == "the router's loss counts prompt learning's own tokens"
 
 
 def count_a_prompt_once():

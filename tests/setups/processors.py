@@ -61,6 +61,8 @@ _SETTINGS = {
     | {"vision_config": _VIT | {"model_type": "clip_vision_model", "patch_size": 4}},
 }
 FAMILIES = tuple(_SETTINGS)
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SETTINGS["qwen3_vl_moe"] = _SETTINGS["qwen3_vl"] | {"text_config": _TEXT | _AXES | _EXPERTS}
 _TEMPLATE = (
     "{% for part in messages[0]['content'] %}{{ 'PICTURE' if part['type'] == 'image' else part['text'] }} {% endfor %}"
 )

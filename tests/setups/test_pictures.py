@@ -6,7 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from benchmarks.operators import Operators
 from tests.setups.processors import FAMILIES, picture_trainer, tower_of
 from tests.support import training
 from tests.support.comparing import (
@@ -174,6 +177,66 @@ def test_pictures_with_equal_checksums_differ():
     from replacements._packing.content import contents
 
     pixels = torch.tensor([[1.0, 2.0, torch.nan], [2.0, 1.0, torch.nan], [1.0, 2.0, torch.nan]])
-    first, moved, again = contents([[row] for row in pixels])
+    first, moved, again = contents([pixels], [[1] * 3])
     assert hash(first) == hash(moved)
     assert first == again != moved
+
+
+_ENTRY = st.lists(st.integers(0, 1), min_size=2, max_size=2)
+
+
+@given(
+    st.lists(st.tuples(st.lists(_ENTRY, max_size=2), st.booleans()), min_size=1, max_size=9), st.sampled_from([9, 999])
+)
+def test_contents_are_equal_where_all_their_entries_are(items, block):
+    from replacements._packing import content
+
+    pixels = torch.tensor([entry for entries, _ in items for entry in entries], dtype=torch.float32).view(-1, 2)
+    counts = [[len(entries) for entries, _ in items], [1] * len(items)]
+    with mock.patch.object(content, "_BLOCK_BYTES", block):
+        found = content.contents([pixels, torch.tensor([flag for _, flag in items])], counts)
+    assert [found.index(each) for each in found] == [items.index(each) for each in items]
+
+
+def count_operators(family, pictures):
+    with Operators() as operators:
+        train_on_pictures(family, pictures, max_steps=1, per_device_train_batch_size=16, gradient_accumulation_steps=1)
+    return operators.count
+
+
+@pytest.mark.parametrize("family", ["gemma4", "idefics3"])
+def test_more_pictures_add_few_more_operators_than_under_stock(workers, family):
+    def added(patched):
+        few, many = ([[6 * (count * row + at) for at in range(count)] for row in range(4)] for count in (1, 3))
+        return workers(NEW, patched)(count_operators, family, many) - workers(NEW, patched)(
+            count_operators, family, few
+        )
+
+    assert added(True) < added(False) + 40 * 8
+
+
+def test_experts_with_their_routers_loss(both):
+    run, ours, theirs = both("qwen3_vl_moe", _ONE_EACH, router_aux_loss_coef=2.0, pad_to_multiple_of=16, **_ALL_AT_ONCE)
+    assert run.logs[0]["aux_loss"] > 0
+    assert 0 < ours.total() <= theirs.total() / 4
+
+
+@contextlib.contextmanager
+def noise_in_the_projector(trainer):
+    """Fails unless a group's rows reach the first layer alike."""
+    model, seen = trainer.model.model, []
+
+    def check(module, args):
+        if module.training and torch.is_grad_enabled() and len(args[0]) == 16:
+            seen.append(len(args[0][:, 1].unique(dim=0)))
+
+    with (
+        model.multi_modal_projector.register_forward_hook(lambda _, __, out: torch.dropout(out, 0.5, train=True)),
+        model.language_model.layers[0].input_layernorm.register_forward_pre_hook(check),
+    ):
+        yield
+    assert seen == [4]
+
+
+def test_a_shared_picture_has_one_draw_of_the_projectors_dropout(workers):
+    workers(NEW, True)(train_on_pictures, "llava", _ONE_EACH, noise_in_the_projector, max_steps=1, **_ALL_AT_ONCE)
