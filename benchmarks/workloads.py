@@ -111,6 +111,7 @@ WORKLOADS = {
 OTHER_MODELS = {
     **{name: Workload(_groups_of_eight, batch_size=2, accumulation=4, steps=4, family=name) for name in FAMILIES},
     **{f"launch-{name}": replace(_launch_bound(1, 8), steps=8, family=name) for name in FAMILIES},
+    "launch-convolution-32x1": replace(_launch_bound(32, 1), family="convolution"),
     "pictures": Workload(_questions, batch_size=4, accumulation=1, steps=2, tower="adapters"),
     "pictures-frozen-tower": Workload(_questions, batch_size=4, accumulation=1, steps=2, tower="frozen"),
 }
