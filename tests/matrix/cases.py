@@ -74,7 +74,10 @@ CASES = [
     Case("luspo", ">=1.10", Scenario(_LUSPO), EVERYTHING),
     Case("luspo by sequence", ">=0.28", Scenario(_LUSPO | {"importance_sampling_level": "sequence"}), EVERYTHING),
     Case(
-        "router loss", ">=1.7", Scenario({"router_aux_loss_coef": 0.5}, "mixtral"), HEAD_ONLY | {"packing", "merging"}
+        "router loss",
+        ">=1.7",
+        Scenario({"router_aux_loss_coef": 0.5}, "mixtral"),
+        EVERYTHING - {"skipping", "batching"},
     ),
     Case("entropy bonus", ">=1.8", Scenario({"entropy_coef": 0.3}), EVERYTHING - {"skipping", "batching"}),
 ]
