@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 import patcher
-from benchmarks import budget, floor, head, heads, measure, offline_model, training
-from benchmarks.training_run import LIGER, Setting
+from benchmarks import budget, floor, head, heads, measure, offline_model, step, training
+from benchmarks.training_run import GRAPHS, LIGER, Setting
 
 ROOT = Path(__file__).parents[1]
 NOT_RUN = 77
@@ -81,6 +81,22 @@ class Steps:
             sizes = [128, 256] if self.rehearse else [512, 2048, 8192, 16384]
             if problems := budget.report(folder, self.device, sizes):
                 sys.exit("\n".join(problems))
+
+    def graphs(self):
+        """Real sampling against stock TRL's, eagerly and with decode steps replayed as CUDA graphs."""
+        tests = [f"tests/generation/test_{name}.py" for name in ("same_samples", "setups")]
+        on_the_device = "not 0.24.0 and not transformers_4 and not oldest and not four_bits"
+        self._pytest(tests, "1.20.0 and each_steps_weights and plain" if self.rehearse else on_the_device)
+
+    def step(self):
+        """Whole steps beside a warm TRL, with and without graphs, on a random model of 1.5B."""
+        step.print_header()
+        with self._model() as folder:
+            for workload in (
+                ["launch-step-1x8"] if self.rehearse else ["launch-step-1x8", "defaults", "worked-examples"]
+            ):
+                setting = Setting(workload, folder, None, self.device, "bfloat16", 1 if self.rehearse else 2)
+                step.report(setting, time_only=True, peers=[GRAPHS])
 
     def kernels(self):
         """The accuracy of the CUDA and Triton kernels."""

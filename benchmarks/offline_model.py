@@ -43,7 +43,9 @@ def save(folder, size, device):
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    tokenizer().save_pretrained(folder)
+    words = tokenizer()
+    words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    words.save_pretrained(folder)
     config = LlamaConfig(
         **SIZES[size],
         vocab_size={"1.5B": 151_936, "60M": 49_152, "tiny": 64}[size],

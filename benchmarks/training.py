@@ -1,7 +1,7 @@
 """GRPO updates with LoRA and gradient checkpointing, patched beside stock TRL.
 
-Run as `python -m benchmarks.training`. Completions are replayed, so generation takes no time, except in the
-workload `with-generation`.
+Run as `python -m benchmarks.training`. Completions are replayed, so generation takes no time. `benchmarks.step` has
+whole steps.
 """
 
 import argparse

@@ -16,10 +16,13 @@ import torch
 import patcher
 from benchmarks import families, measure, offline_model
 from benchmarks.operators import Operators
-from benchmarks.workloads import OTHER_MODELS, WORKLOADS, Workload
+from benchmarks.phases import Generation, watching_generation
+from benchmarks.tool_loop import calling_tools
+from benchmarks.workloads import BY_NAME, WORDS, Workload
 from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
 
 OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
+GRAPHS = "grpo-patcher, with graphs"
 INVARIANT, LIGER = "grpo-patcher, batch invariant", "TRL with Liger Kernel"
 OLD, OURS_ON_OLD = "TRL 0.24", "grpo-patcher on TRL 0.24"
 # Each has the features of the one before it, and one more.
@@ -34,6 +37,7 @@ FEATURE_BY_FEATURE = {
 _FLAGS = {
     OURS: {},
     OURS_ON_OLD: {},
+    GRAPHS: {"PATCHER_GRAPHS": "1"},
     INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
     **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},
 }
@@ -44,7 +48,6 @@ OLD_STACK = Path(__file__).parents[1] / ".stacks" / "trl-0.24"
 @dataclass(frozen=True)
 class Setting:
     workload: str | Workload
-    """One that is given by name is one of WORKLOADS or OTHER_MODELS."""
     model: str
     rollouts: str | None
     device: str
@@ -67,15 +70,17 @@ class Result:
     flops: int
     update: object
     """A NumPy array: a tensor would not outlive the process that sends it."""
+    generation: Generation | None = None
 
 
 def workload_of(setting):
-    named = isinstance(setting.workload, str)
-    return (WORKLOADS | OTHER_MODELS)[setting.workload] if named else setting.workload
+    return BY_NAME[setting.workload] if isinstance(setting.workload, str) else setting.workload
 
 
 def _model_and_processor(setting, workload):
     dtype = getattr(torch, setting.dtype)
+    if workload.trl_defaults:
+        return load_model(setting.model, "float32"), load_tokenizer(setting.model)
     if workload.tower:
         from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -104,13 +109,17 @@ def build_trainer(setting, folder, **config):
     model, processor = _model_and_processor(setting, workload)
     torch.manual_seed(0)
     adapted = r".*text_model.*_proj" if workload.tower == "frozen" else "all-linear"
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=adapted, task_type="CAUSAL_LM"))
+    if workload.trl_defaults:
+        config = {"optim": "adamw_torch_fused", "learning_rate": 1e-6, "max_grad_norm": 1.0, "bf16": True} | config
+    else:
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=adapted, task_type="CAUSAL_LM"))
     return replaying_trainer(
         model,
         processor,
         groups,
         folder,
         generate=bool(workload.generated_tokens),
+        as_messages=bool(workload.tower) or workload.turns > 1,
         pictures=[_noise_picture(number) for number in range(len(groups))] if workload.tower else (),
         per_device_train_batch_size=workload.batch_size,
         gradient_accumulation_steps=workload.accumulation,
@@ -118,9 +127,15 @@ def build_trainer(setting, folder, **config):
         max_completion_length=workload.generated_tokens or 1024,
         max_steps=setting.steps or workload.steps,
         gradient_checkpointing=True,
-        bf16=setting.dtype == "bfloat16",
-        **{"use_cpu": setting.device == "cpu"} | config,
+        **{"use_cpu": setting.device == "cpu", "bf16": setting.dtype == "bfloat16"} | config,
     )
+
+
+def _tool_loop(trainer, turns):
+    if turns == 1:
+        return contextlib.nullcontext()
+    trainer.max_completion_length = 1024  # Of all turns. One turn's limit is in the generation config.
+    return calling_tools(trainer, turns, lambda ids: " ".join(WORDS[: 10 + sum(ids) % 17] * 2))
 
 
 def _measured_training(trainer, setting, count_operators, turn):
@@ -148,7 +163,7 @@ def _measured_training(trainer, setting, count_operators, turn):
 
 
 def train(who, setting, count_operators, turn=None):
-    patched = who in _FLAGS
+    patched, workload = who in _FLAGS, workload_of(setting)
     os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": "0"} | _FLAGS.get(who, {"PATCHER_DISABLE": "1"})
     if who in (OLD, OURS_ON_OLD):
         sys.path.insert(0, str(OLD_STACK))
@@ -161,14 +176,21 @@ def train(who, setting, count_operators, turn=None):
         trainer = build_trainer(setting, folder, use_liger_kernel=who == LIGER)
         trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         before = torch.nn.utils.parameters_to_vector(trained).detach()
-        if setting.warm_up:
-            with mock.patch.object(trainer.args, "max_steps", 1 if setting.device == "cpu" else trainer.args.max_steps):
-                trainer.train()
-        with turn or contextlib.nullcontext():
-            result = _measured_training(trainer, setting, count_operators, turn)
+        generation = watching_generation(trainer) if workload.generated_tokens else None
+        with _tool_loop(trainer, workload.turns):
+            if setting.warm_up:
+                steps = 1 if setting.device == "cpu" else trainer.args.max_steps
+                with mock.patch.object(trainer.args, "max_steps", steps):
+                    trainer.train()
+                if generation:
+                    generation.clear()
+            with turn or contextlib.nullcontext():
+                result = _measured_training(trainer, setting, count_operators, turn)
     update = torch.nn.utils.parameters_to_vector(trained).detach() - before
     if patched:
         for name, feature in patcher.status().features.items():
-            if not feature.active and who not in FEATURE_BY_FEATURE:
+            if name == "generation":
+                print(f"{name}: {feature.reason}\n" * bool(generation), end="", file=sys.stderr)
+            elif not feature.active and who not in FEATURE_BY_FEATURE:
                 print(f"{name} was off: {feature.reason}", file=sys.stderr)
-    return replace(result, update=update.float().cpu().numpy())
+    return replace(result, update=update.float().cpu().numpy(), generation=generation)

@@ -30,7 +30,10 @@ def _recorded_or_alike(rollouts):
 
 
 def _with_worked_examples(rollouts):
-    groups = _recorded_or_alike(rollouts)
+    return _after_the_last_four(_recorded_or_alike(rollouts))
+
+
+def _after_the_last_four(groups):
     solved = [(group.prompt, group.reference or group.completions[0]) for group in groups[-4:]]
     return [replace(group, prompt=_after_examples(solved, group.prompt)) for group in groups[:-4] or groups]
 
@@ -64,6 +67,10 @@ class Workload:
     """One of FAMILIES, in place of `--model`."""
     tower: str | None = None
     """If set, SmolVLM sees one picture in each prompt. Its vision tower has `adapters`, or is `frozen`."""
+    trl_defaults: bool = False
+    """All weights train with AdamW, under bfloat16 autocast. The other workloads have LoRA and plain SGD."""
+    turns: int = 1
+    """With more, each completion but the last calls a tool."""
 
 
 def _long_prompts(rollouts):
@@ -90,11 +97,26 @@ def _groups_of_eight(rollouts):
     return synthetic(8, (400, 400), (31, 95), tied_share=0)
 
 
-def _questions(rollouts):
-    def chat(group):
-        return replace(group, prompt=[{"role": "user", "content": group.prompt}])
+def _as_chat(group):
+    is_text = isinstance(group.prompt, str)
+    return replace(group, prompt=[{"role": "user", "content": group.prompt}]) if is_text else group
 
-    return [chat(group) for group in synthetic(4, (10, 30), (15, 47), tied_share=0)]
+
+def _questions(rollouts):
+    return [_as_chat(group) for group in synthetic(4, (10, 30), (15, 47), tied_share=0)]
+
+
+def _chats(size, rollouts):
+    """No group has equal rewards, so every row trains."""
+    rewards = [float(number) for number in range(size)]
+    return [
+        replace(_as_chat(group), completions=[""] * size, rewards=rewards) for group in _recorded_or_alike(rollouts)
+    ]
+
+
+def _chats_with_worked_examples(rollouts):
+    groups = [_as_chat(group) for group in _recorded_or_alike(rollouts)]
+    return _after_the_last_four(groups)
 
 
 WORKLOADS = {
@@ -102,7 +124,6 @@ WORKLOADS = {
     "few-shot": Workload(_with_worked_examples, batch_size=4, accumulation=2, steps=4),
     "long-prompts": Workload(_long_prompts, batch_size=1, accumulation=8, steps=1),
     "nothing-to-save": Workload(_nothing_to_save, batch_size=4, accumulation=2, steps=1),
-    "with-generation": Workload(_recorded_or_alike, batch_size=8, accumulation=2, steps=1, generated_tokens=128),
     "launch-1x8": _launch_bound(1, 8),
     "launch-2x8": _launch_bound(2, 8, tied_share=0.46),
     "launch-8x2": _launch_bound(8, 2),
@@ -115,6 +136,15 @@ OTHER_MODELS = {
     "pictures": Workload(_questions, batch_size=4, accumulation=1, steps=2, tower="adapters"),
     "pictures-frozen-tower": Workload(_questions, batch_size=4, accumulation=1, steps=2, tower="frozen"),
 }
+WHOLE_STEPS = {
+    "defaults": Workload(functools.partial(_chats, 8), 8, 1, steps=3, generated_tokens=192, trl_defaults=True),
+    "worked-examples": Workload(_chats_with_worked_examples, 8, accumulation=2, steps=3, generated_tokens=160),
+    "one-picture": Workload(_questions, 4, accumulation=1, steps=2, generated_tokens=16, tower="frozen"),
+    "tool-loop": Workload(functools.partial(_chats, 4), 8, accumulation=1, steps=1, generated_tokens=48, turns=4),
+    "launch-step-1x8": replace(_launch_bound(1, 8), steps=8, generated_tokens=32),
+    "launch-step-32x1": replace(_launch_bound(32, 1), steps=8, generated_tokens=32),
+}
+BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS
 
 # A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.
 CONTEXTS = {

@@ -16,6 +16,7 @@ NEEDS = {
     "skipping": "head",
     "batching": "head",
     "merging": "head",
+    "generation": None,
 }
 """Each feature, and the one that it needs."""
 FEATURES = tuple(NEEDS)
@@ -42,6 +43,8 @@ class Flags(NamedTuple):
     """The most memory that a tile of logits may take. None leaves it to the back end."""
     max_tokens: int | None = None
     """The most tokens that merging may put into one model call. None: chosen for the device."""
+    graphs: bool = False
+    """Decode steps are replayed as CUDA graphs."""
     batch_invariant: bool = False
     """A row's log-probabilities do not depend on its batch, bit for bit. If they would, that is an error."""
     sequence_parallel: int = 1
@@ -112,6 +115,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_BACKEND": (_backend, f"one of {', '.join(BACKENDS)}"),
     "PATCHER_CHUNK_MB": (_megabytes, "a positive number of megabytes, up to 1e300"),
     "PATCHER_MAX_TOKENS": (_positive_integer, "a whole number of tokens, from 1"),
+    "PATCHER_GRAPHS": (_boolean, _A_BOOLEAN),
     "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
     "PATCHER_SEQUENCE_PARALLEL": (_count, "a whole number of ranks, from 1 to a billion"),
     "PATCHER_GENERATION_STEPS": (_count, "a whole number of micro-batches, from 1 to a billion"),

@@ -25,7 +25,7 @@ class Status(NamedTuple):
         lines = [f"grpo-patcher: TRL {self.trl_version or 'not imported'}, back end {self.backend or 'none'}"]
         lines += [f"  {self.note}"] if self.note else []
         for name, feature in self.features.items():
-            lines.append(f"  {name:<9}{'on' if feature.active else 'off':<4}{feature.reason}".rstrip())
+            lines.append(f"  {name:<11}{'on' if feature.active else 'off':<4}{feature.reason}".rstrip())
         return "\n".join(lines)
 
 
@@ -84,7 +84,7 @@ def require_no_promise(reason: str) -> None:
 def leave_to_trl(reason: str) -> None:
     """Says that TRL's own scoring runs. Raises FallbackError if a flag forbids that."""
     report_backend(None)
-    report_off("needs the feature head", *_flags.FEATURES)
+    report_off("needs the feature head", *filter(_flags.NEEDS.get, _flags.FEATURES))
     report_off(reason, "head")
     require_no_promise(reason)
     if reason != SWITCHED_OFF:

@@ -37,6 +37,7 @@ def test_a_rehearsal_runs_every_step_and_prints_the_tables(tmp_path):
     assert re.search(r"\| frozen \| 16 \| TRL 1.20 \| .* s \| 1.00× \|", printed)
     assert "| frozen | 16 | grpo-patcher, with Triton |" in printed
     assert re.search(r"\| True \| 256 \| \d+ MB \| \d+ MB \|", printed)
+    assert "| launch-step-1x8 | grpo-patcher, with graphs |" in printed
     errors = re.findall(r"\| (?:rollouts|launch-1x8) \| grpo-patcher \|.*\| (\S+) \|$", printed, re.MULTILINE)
     assert [0 < float(error) < 0.2 for error in errors] == [True, True]
 

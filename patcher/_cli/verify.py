@@ -21,6 +21,7 @@ __all__ = ["ABOUT", "add_options", "main"]
 ABOUT = """Train on one batch, stock and patched, and compare.
 
 Reports the differences in log-probabilities and gradients, the speed and the peak memory.
+With --generate the model really samples, and the samples are compared too.
 Exits with 0 for a match, 1 for a mismatch, 2 for bad input, and 3 if nothing could be proved."""
 
 
@@ -81,6 +82,8 @@ def _run_patched(job: Job, folder: Path) -> Outcome:
 def _judge(job: Job, folder: Path, stock: Outcome, patched: Outcome) -> tuple[Exit, str]:
     if not math.isfinite(stock.gradient_norm):
         return Exit.INCONCLUSIVE, "NOTHING PROVED: stock TRL's own gradient is not finite. Try a wider --dtype."
+    if patched.draws and not verdict.samples_agree(patched.draws, stock.precision):
+        return Exit.PROBLEM, f"MISMATCH: the patched run does not sample as stock TRL does. {_advice('generation')}"
     conclusion = f"MATCH: the patched run makes stock TRL's update, within {stock.precision} rounding."
     if not verdict.within(patched.differences[STOCK], verdict.LIMITS[stock.precision]):
         code, conclusion = _ask_referee(job, folder)
@@ -91,14 +94,23 @@ def _judge(job: Job, folder: Path, stock: Outcome, patched: Outcome) -> tuple[Ex
         return Exit.INCONCLUSIVE, f"NOTHING PROVED: the patched run fell back to TRL's own scoring ({reason})."
     if stock.gradient_norm == 0:
         return Exit.INCONCLUSIVE, "NOTHING PROVED about gradients: both are zero. A group's rewards must differ."
+    if draws := patched.draws:
+        rounded = (
+            f" Rounding changed {draws.different} of {draws.total:,} draws, and both runs trained on stock's tokens."
+        )
+        conclusion += rounded if draws.different else " It draws the very same tokens."
     off = [name for name, feature in patched.status.features.items() if not feature.active]
     unproved = f" This proves nothing about what did not run: {', '.join(off)}." if off else ""
     return Exit.OK, conclusion + unproved
 
 
+def _advice(switched_off: str) -> str:
+    return f"Train with PATCHER_DISABLE={switched_off}, and report this with the output of `grpo-patcher doctor`."
+
+
 def _ask_referee(job: Job, folder: Path) -> tuple[Exit, str]:
     mismatch = "MISMATCH: the patched run does not make stock TRL's update."
-    advice = "Train with PATCHER_DISABLE=1, and report this with the output of `grpo-patcher doctor`."
+    advice = _advice("1")
     print("The runs differ. A referee now scores each row alone, in float32.", file=sys.stderr, flush=True)
     try:
         referee = launch(REFEREE, job, folder)

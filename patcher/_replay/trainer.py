@@ -62,12 +62,14 @@ def replaying_trainer(
     folder: str,
     *,
     generate: bool = False,
+    as_messages: bool = False,
     pictures: Sequence[Any] = (),
     **settings: Any,
 ) -> Any:
     """`settings` go to GRPOConfig. With `generate` the model really generates, and only the rewards are replayed.
 
-    With `pictures`, one for each group, `tokenizer` is the model's processor and the prompts are messages.
+    With `pictures`, one for each group, `tokenizer` is the model's processor. `as_messages` leaves the chat
+    template to TRL, which pictures and tools need.
     """
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -75,7 +77,7 @@ def replaying_trainer(
     known = {field.name for field in dataclasses.fields(GRPOConfig)}
     settings = _SETTINGS | {"num_generations": len(groups[0].completions), "max_prompt_length": None} | settings
     settings = {name: value for name, value in settings.items() if name in known or name not in _ONLY_IN_SOME_RELEASES}
-    prompts = [group.prompt if pictures else prompt_text(group.prompt, tokenizer) for group in groups]
+    prompts = [group.prompt if as_messages else prompt_text(group.prompt, tokenizer) for group in groups]
     columns = {"prompt": prompts, "group": range(len(groups))} | ({"image": pictures} if pictures else {})
     dataset, replay = Dataset.from_dict(columns), _Replay(groups, tokenizer.tokenizer if pictures else tokenizer)
     trainer = GRPOTrainer(model, replay.reward, GRPOConfig(folder, **settings), dataset, processing_class=tokenizer)

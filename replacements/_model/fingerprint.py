@@ -22,7 +22,7 @@ _BOOKKEEPING = frozenset(
         *("use_cache", "architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"),
         *("id2label", "label2id", "gradient_checkpointing", "_gradient_checkpointing_func", "rope_deltas"),
         *("_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed"),
-        *("inference_mode", "base_model_name_or_path", "config"),
+        *("inference_mode", "base_model_name_or_path", "config", "generation_config", "prepare_inputs_for_generation"),
     }
 )
 # Probes switch the adapters on, so one verdict serves the reference pass too.

@@ -18,7 +18,7 @@ from replacements._model.head_probe import LogitRule, measure_logit_rule
 from replacements._model.modules import Modules
 from replacements._model.noise import TOKEN_TYPES, Noise, watch_a_call
 from replacements._model.own_head import OwnHead, body_tapped, find_own_head
-from replacements._model.traits import Traits, read_traits
+from replacements._model.traits import Traits, has_activated_lora, read_traits
 from replacements._step_aside import OwnLogits, StepAside
 
 
@@ -85,6 +85,13 @@ def inspect_model(wrapped: nn.Module, device: torch.device, owner: Hashable) -> 
     return inspected._replace(traits=inspected.traits._replace(why_batch_stays=noise.why_batch_stays), noise=noise)
 
 
+def inspect_without_probes(model: nn.Module, device: torch.device, owner: Hashable) -> Inspected:
+    """For a caller that has probes of its own, and leaves the head alone."""
+    modules = Modules(model)
+    findings = findings_for(model, (owner, device, fingerprint.of_structure(modules)))
+    return Inspected(model, model, "not probed", modules, read_traits(modules), engine_of(model), findings, Noise())
+
+
 def check_head(
     wrapped: nn.Module, device: torch.device, caller: Engine, owner: Hashable
 ) -> tuple[nn.Module, FusedHead | OwnHead | str]:
@@ -109,7 +116,7 @@ def _usable_head(model: nn.Module) -> nn.Linear:
         raise StepAside("the model is compiled with torch.compile")
     if any(sharding.has_foreign_hooks(each._forward_hooks) for each in (model, without_adapters(model))):
         raise StepAside("the model has forward hooks, which may read its logits")
-    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+    if has_activated_lora(model):
         raise StepAside("activated LoRA looks for its tokens in the very rows that TRL passes")
     linear = plain_head(model)
     sharding.require_head_in_reach(model, linear)

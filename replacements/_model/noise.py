@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from replacements._model.modules import Modules
 from replacements._model.probing import probe_tokens, probing, small_buffers, with_gradient
 from replacements._model.trial import run_trial
 from replacements._step_aside import StepAside
@@ -62,7 +63,7 @@ def _watch(inspected: "Inspected", device: torch.device, token_types: tuple[str,
             in_torch, elsewhere = random_streams(device)
             run_trial(inspected, inputs, scope, upstream=upstream)
             now_in_torch, now_elsewhere = random_streams(device)
-            reason = _changed_statistic(statistics)
+            reason = changed_statistic(statistics)
         outside = (
             "the model or a hook in it draws a number in each call, with Python or NumPy"
             if now_elsewhere != elsewhere
@@ -71,7 +72,7 @@ def _watch(inspected: "Inspected", device: torch.device, token_types: tuple[str,
         return now_in_torch != in_torch, reason or outside
 
     trains = model.training
-    statistics = {each: small_buffers(each) for each in modules if each._buffers and "rope_type" not in vars(each)}
+    statistics = statistics_of(inspected.modules)
     drew, reason = call(nullcontext)
     if reason or not drew:
         return Noise((), token_types, reason)
@@ -99,7 +100,11 @@ def random_streams(device: torch.device) -> tuple[object, object]:
     return in_torch, (random.getstate(), np.asarray(key).tobytes(), position)
 
 
-def _changed_statistic(before: dict[nn.Module, dict[str, Tensor]]) -> str | None:
+def statistics_of(modules: Modules) -> dict[nn.Module, dict[str, Tensor]]:
+    return {each: small_buffers(each) for each in modules.all if each._buffers and "rope_type" not in vars(each)}
+
+
+def changed_statistic(before: dict[nn.Module, dict[str, Tensor]]) -> str | None:
     """A buffer that changes its shape is a table that has grown."""
     for module, buffers in before.items():
         for name, old in buffers.items():

@@ -50,6 +50,10 @@ def learns_a_prompt(modules: Modules) -> bool:
     return bool(getattr(getattr(modules.all[0], "active_peft_config", None), "is_prompt_learning", False))
 
 
+def has_activated_lora(model: nn.Module) -> bool:
+    return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
+
+
 def _why_batch_stays(modules: Modules) -> str | None:
     if learns_a_prompt(modules):
         return "prompt learning puts its own tokens in front of the padding"

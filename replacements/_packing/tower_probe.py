@@ -43,14 +43,13 @@ def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[int, ...]
 
     `row` is the model's input for one row with a picture.
     """
-    norms = inspected.modules.of_class(lambda kind: issubclass(kind, nn.modules.batchnorm._BatchNorm))
-    refuse("the model normalises over the pictures of each call" if any(each.training for each in norms) else None)
+    require_no_batch_norm(inspected)
     modules, sharded = inspected.modules.all, inspected.findings.engine.joint_forward
     verdicts: dict[int, bool | str] = {}
 
     def examine(number: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         try:
-            verdicts[number] = _splits(TowerCall(forward, args, kwargs))
+            verdicts[number] = splits(TowerCall(forward, args, kwargs))
         except StepAside as reason:
             verdicts[number] = str(reason)
         if len(verdicts) == len(forwards) and not sharded:  # An engine has to see the call end.
@@ -67,10 +66,15 @@ def find_towers(inspected: Inspected, row: dict[str, Tensor]) -> tuple[int, ...]
         ):
             inspected.model(**row, use_cache=False)
     refuse(next((each for each in verdicts.values() if isinstance(each, str)), None))
-    return tuple(number for number, splits in verdicts.items() if splits)
+    return tuple(number for number, is_split in verdicts.items() if is_split)
 
 
-def _splits(call: TowerCall) -> bool:
+def require_no_batch_norm(inspected: Inspected) -> None:
+    norms = inspected.modules.of_class(lambda kind: issubclass(kind, nn.modules.batchnorm._BatchNorm))
+    refuse("the model normalises over the pictures of each call" if any(each.training for each in norms) else None)
+
+
+def splits(call: TowerCall) -> bool:
     """Whether the output lists one picture after another, and a picture's size tells which part is its own."""
     picture = min(call.pictures, key=lambda each: each[0].numel())
     other = 0.3 - picture[0].flip(-1), *picture[1:]

@@ -46,10 +46,12 @@ def each_picture_once(
     inspected: Inspected, towers: Sequence[int], memory: PictureMemory
 ) -> AbstractContextManager[None]:
     modules = inspected.modules.all
-    return swapped("forward", [(modules[number], _Forward(inspected, number, memory)) for number in towers])
+    return swapped("forward", [(modules[number], OnDistinctPictures(inspected, number, memory)) for number in towers])
 
 
-class _Forward:
+class OnDistinctPictures:
+    """Stands for a tower's `forward`."""
+
     def __init__(self, inspected: Inspected, number: int, memory: PictureMemory) -> None:
         self._module, self._memory = inspected.modules.all[number], memory
         self._forward = self._module.forward

@@ -39,9 +39,12 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
     work = Counter(tokens=tokens, calls=len(made), skipped=skipped)
     # A prefill's gradient comes through its cache. DDP also expects one at the output of the call that it saw.
     scoring = [each for each in made if not each[0].prefill or request.needs_backward]
-    destinations = [given.destinations for _, given, _ in scoring]
-    logprobs = _spread(request.batch, destinations, [outputs.logprobs for _, _, outputs in scoring])
-    entropy = _spread(request.batch, destinations, [outputs.entropy for _, _, outputs in scoring])
+    scores = [(given.destinations, outputs.logprobs, outputs.entropy) for _, given, outputs in scoring]
+    if request.samples and plan.sampled:
+        batch = request.batch
+        scores.append(request.samples.scores_of(plan.sampled, batch.completion_width, batch.input_ids.device))
+    destinations = [each[0] for each in scores]
+    logprobs, entropy = (_spread(request.batch, destinations, [each[at] for each in scores]) for at in (1, 2))
     noisy = request.inspected.has_dropout
     if request.ranks_entropies and not (plan.why_rows_stay or plan.policy.batch_invariant or noisy):
         entropy = _tied(entropy, plan.rows)

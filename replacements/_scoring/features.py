@@ -41,6 +41,8 @@ class Plan(NamedTuple):
     """In a padded call. A checkpoint that we cannot reach would recompute with another kernel."""
     towers: tuple[int, ...]
     """Those that get each distinct picture once, by their place in `Modules.all`."""
+    sampled: list[Row]
+    """Those that generation has scored. Among `rows` they have no tokens."""
 
 
 def decide(feature: str, choose: Callable[[], _Choice], *notes: str) -> _Choice | None:
@@ -64,7 +66,8 @@ def make_plan(request: Request) -> Plan:
     inspected, batch = request.inspected, request.batch
     traits, engine, device = inspected.traits, inspected.engine, batch.input_ids.device
     invariant, ranks = _flags.current().batch_invariant, request.group.size() if request.group else 1
-    rows, has_hole = _unpadded(batch)
+    whole_rows, has_hole = _unpadded(batch)
+    rows = whole_rows
     # Under batch invariance a row runs alone, and must take the same route in every batch.
     width = max(len(row.tokens) for row in rows) if invariant else batch.input_ids.size(1)
     keep_padding = request.why_padding_counts or why_padding_stays(inspected, width, device) or request.why_batch_stays
@@ -130,10 +133,22 @@ def make_plan(request: Request) -> Plan:
         shares_pictures=bool(shared and towers),
     )
     rows = [row._replace(trains=not (idle and idle[row.number])) for row in rows]
+    sampled = [] if rows_stay else _sampled(request, whole_rows, idle)
+    for row in sampled:
+        rows[row.number] = rows[row.number]._replace(tokens=(), targets=(), pixels=0)
     padded_sdpa = inspected.attention == "sdpa" and not (route and route.on_tree)
     own_shapes = padded_sdpa and on_every_rank(engine, not keep_padding)
     may_avoid_cudnn = own_shapes and probe.reaches_every_checkpoint(inspected, device)
-    return Plan(rows, policy, route, keep_padding is not None, rows_stay, may_avoid_cudnn, towers if shared else ())
+    towers = towers if shared else ()
+    return Plan(rows, policy, route, keep_padding is not None, rows_stay, may_avoid_cudnn, towers, sampled)
+
+
+def _sampled(request: Request, rows: list[Row], idle: list[bool] | None) -> list[Row]:
+    samples = request.samples
+    if samples is None or samples.temperature != request.temperature or request.batch.support is not None:
+        return []
+    without_gradient = compress(rows, idle or []) if torch.is_grad_enabled() else rows
+    return [row for row in without_gradient if samples.source_of(row) is not None]
 
 
 def merging_budget(request: Request, plan: Plan, reserve: Callable[[], budget.Reserve]) -> Budget:

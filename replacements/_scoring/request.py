@@ -9,6 +9,7 @@ from torch import Tensor
 from replacements._model.inspected import Inspected
 from replacements._packing.towers import PictureMemory
 from replacements._scoring.extras import NO_EXTRAS, Extras
+from replacements._scoring.samples import Samples
 
 
 class Batch(NamedTuple):
@@ -46,6 +47,8 @@ class Request(NamedTuple):
     """The loss compares entropies with each other, so equal ones must stay equal to the last bit."""
     group: dist.ProcessGroup | None = None
     """The ranks that share out each call's tokens. All of them make this very request."""
+    samples: Samples | None = None
+    """May stand for the scores of rows that have no gradient."""
 
 
 class Scored(NamedTuple):

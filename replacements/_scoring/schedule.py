@@ -105,7 +105,7 @@ class _Size:
         self.add(rows)
 
     def add(self, rows: Sequence[Row]) -> None:
-        for row in rows:
+        for row in (each for each in rows if each.tokens):
             self._rows += 1
             self._unshared += len(row.tokens)
             self._longest = max(self._longest, len(row.tokens) + -len(row.tokens) % self._policy.width_multiple)

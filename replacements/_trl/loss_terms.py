@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from patcher import _flags
 from replacements._distributed.sharding import has_foreign_hooks
 from replacements._model.modules import Modules
-from replacements._step_aside import StepAside, why_not
+from replacements._step_aside import StepAside, refuse, why_not
 from replacements._trl.overrides import LOSS_METHODS, is_defined_in, require_stock, why_not_trls_loss
 from replacements._trl.protocol import Inputs, Trainer
 from replacements._trl.release import loss_counts_padding, loss_type, release_of, scores_padding, uses_tool_mask
@@ -45,11 +46,24 @@ def idle_rows(trainer: Trainer, inputs: Inputs | str) -> list[bool] | str:
         return str(reason)
 
 
-def rows_without_gradient(trainer: Trainer, inputs: Inputs) -> list[bool]:
+def _require_only_policy_terms(trainer: Trainer) -> None:
     _require_known_loss(trainer)
     has_kl_term = trainer.beta != 0 and loss_type(trainer) != "rloo"  # RLOO's penalty is in its rewards.
     if term := "the KL penalty" if has_kl_term else _term_on_every_token(trainer):
         raise StepAside(f"{term} trains every row")
+
+
+def require_scores_only_logged(trainer: Trainer) -> None:
+    """Raises StepAside unless the scores of a row without a gradient reach nothing but the logs."""
+    _require_only_policy_terms(trainer)
+    flags = _flags.current()
+    refuse("skipping is off" if flags.disable & {"head", "skipping"} else None)
+    refuse(f"{flags.promise} is set" if flags.promise else None)
+    refuse("the entropy quantile ranks every row" if getattr(trainer, "top_entropy_quantile", 1) < 1 else None)
+
+
+def rows_without_gradient(trainer: Trainer, inputs: Inputs) -> list[bool]:
+    _require_only_policy_terms(trainer)
     counted: Tensor = inputs["completion_mask"] != 0
     if uses_tool_mask(trainer, inputs):
         counted = counted & (inputs["tool_mask"] != 0)

@@ -8,7 +8,7 @@ from patcher import _flags
 from patcher._startup_line import log_startup_line
 from replacements._distributed.agreement import alone
 from replacements._model.swap import swapped
-from replacements._trl import generation_batch, savings, sequence_parallel, window
+from replacements._trl import generation, generation_batch, savings, sequence_parallel, window
 from replacements._trl.protocol import Trainer
 from replacements._trl.release import Release
 from replacements._trl.state import Window, state_of
@@ -22,6 +22,8 @@ def register(*, like: str, unknown: tuple[str, ...]) -> Callable[[type], type]:
         if "training_step" not in vars(trainer_class):  # TRL's own calls `micro_step` itself, once rewritten.
             _wrap(trainer_class, "training_step", window.micro_step)
         wrappers = {"train": _train, "get_batch_samples": _begin, "training_step": _step, "evaluation_loop": _evaluate}
+        if rolls_out := next(filter(vars(trainer_class).get, ("_generate", "_generate_and_score_completions")), None):
+            wrappers[rolls_out] = generation.rolling_out
         if release.within("<0.17"):
             wrappers["get_train_dataloader"] = generation_batch.train_dataloader
         for name, around in wrappers.items():

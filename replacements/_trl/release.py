@@ -67,9 +67,13 @@ def router_loss_is_the_models_own(trainer: Trainer) -> bool:
     return release_of(trainer).within("<1.15")
 
 
+def unsloth_is_loaded() -> bool:
+    return "unsloth" in sys.modules
+
+
 def rival(trainer: Trainer) -> str | None:
     """Another library that has taken over the scoring or the loss. From 1.15, Liger changes only the model's layers."""
-    if "unsloth" in sys.modules:
+    if unsloth_is_loaded():
         return "Unsloth is loaded"
     release = release_of(trainer)
     switch = "use_liger_loss" if release.within("<0.25") else "use_liger_kernel"

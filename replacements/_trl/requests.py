@@ -13,13 +13,14 @@ from replacements._packing.towers import PictureMemory
 from replacements._scoring import extras
 from replacements._scoring.budget import Reserve
 from replacements._scoring.request import Batch, Request
+from replacements._scoring.samples import Samples
 from replacements._scoring.sampling_masks import SAMPLING_MASK, checked_support
-from replacements._step_aside import StepAside
+from replacements._step_aside import StepAside, why_not
 from replacements._trl import loss_terms
 from replacements._trl.eligibility import ROUTER_LOSS, inspect_for, read_by_its_own_loss
 from replacements._trl.loss_terms import why_padding_counts
 from replacements._trl.protocol import Inputs, Trainer
-from replacements._trl.state import state_of
+from replacements._trl.state import state_of, version_of
 
 _ADAM_BYTES = 8
 
@@ -94,7 +95,18 @@ def make_request(trainer: Trainer, arguments: Arguments, loss_inputs: Inputs | s
         why_batch_stays=read_by_its_own_loss(trainer, inspected),
         for_router=routed,
         ranks_entropies=getattr(trainer, "top_entropy_quantile", 1) < 1,
+        samples=None if isinstance(loss_inputs, str) else _samples(trainer, loss_inputs, gradient),
     )
+
+
+def _samples(trainer: Trainer, inputs: Inputs, gradient: bool) -> Samples | None:
+    """Those that generation saw under the weights as they are now."""
+    sampled = state_of(trainer).sampled
+    if sampled is None or sampled.version != version_of(trainer, sampled.trained):
+        return None
+    # In evaluation, a ratio to another pass's scores would show the rounding of both.
+    compared = not gradient and any(name.endswith("logps") and value is not None for name, value in inputs.items())
+    return None if compared or why_not(lambda: loss_terms.require_scores_only_logged(trainer)) else sampled.samples
 
 
 def reserve(trainer: Trainer) -> Reserve:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,10 +12,12 @@ from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules
 from replacements._packing.towers import PictureMemory
 from replacements._scoring.budget import Ceiling
+from replacements._scoring.samples import Samples
 from replacements._trl.protocol import Inputs, Trainer
 
 if TYPE_CHECKING:
     from replacements._trl.chunk import RunningChunk
+    from replacements._trl.generation import Rollout
     from replacements._trl.scores import LossCall
 
 
@@ -23,6 +25,19 @@ class MicroBatch(NamedTuple):
     inputs: Inputs
     step: int
     """The trainer's `_step` in its own micro-step."""
+
+
+class Sampled(NamedTuple):
+    """The scores that the last generation saw."""
+
+    samples: Samples
+    trained: list[nn.Parameter]
+    version: Hashable
+
+
+def version_of(trainer: Trainer, trained: list[nn.Parameter]) -> Hashable:
+    """Changes with the weights. Some optimizers write to them without torch's knowing, so the step counts too."""
+    return trainer.state.global_step, trainer.model.training, sum(each._version for each in trained)
 
 
 @dataclass
@@ -58,6 +73,9 @@ class State:
     """Set while waiting micro-batches train, so that each model is inspected once for all of them."""
     pictures: PictureMemory | None = None
     """The window's, while one of its micro-steps runs."""
+    rollout: "Rollout | None" = None
+    """Set while a batch is generated."""
+    sampled: Sampled | None = None
     chunk: "RunningChunk | None" = None
     loss_call: "LossCall | None" = None
     replayed: list[tuple[Any, ...]] | None = None

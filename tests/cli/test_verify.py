@@ -1,5 +1,6 @@
 """One test starts real processes. The others run the same trials in forks, which import only TRL anew."""
 
+import itertools
 import json
 import os
 import re
@@ -98,7 +99,45 @@ def test_it_matches_on_each_library_stack_with_dropout_in_the_model(verify, save
 
 def test_a_batch_with_no_row_to_skip_proves_nothing_about_skipping(verify, saved_model):
     code, output = verify(saved_model(), "--groups", "1")
-    assert (code, "what did not run: skipping." in output) == (0, True), output
+    assert (code, "what did not run: skipping, generation." in output) == (0, True), output
+
+
+@pytest.mark.parametrize(("release", "options"), [(NEW, ["--set", "beta=0.1"]), (OLD, []), (OLDEST, [])])
+def test_a_whole_step_draws_the_same_tokens_and_times_each_phase(verify, saved_model, release, options):
+    code, output = verify(saved_model(release=release), "--generate", *options, release=release)
+    assert (code, "It draws the very same tokens." in output) == (0, True), output
+    assert re.search(r"generation on .*shared prefill.* whole step .* generation .* update .*x the speed", output)
+    assert int(re.search(r"other tokens, of (\d+) 0 ", output)[1]) > 200
+
+
+def test_where_rounding_changes_a_draw_the_updates_are_still_compared(verify, saved_model):
+    code, output = verify(saved_model(), "--generate", "--dtype", "bfloat16", fault=one_draw_differs)
+    assert (code, "both runs trained on stock's tokens" in output) == (0, True), output
+
+
+def one_draw_differs():
+    import torch
+
+    draw, steps = torch.multinomial, itertools.cycle(range(64))
+    torch.multinomial = lambda *args, **kwargs: draw(*args, **kwargs) ^ (next(steps) == 40)
+
+
+def generation_a_little_cold():
+    from replacements._generation.decoding import Decoding
+
+    right = Decoding._model
+
+    def wrong(self, *args, **kwargs):
+        output = right(self, *args, **kwargs)
+        output["logits"] = output.logits * (1 if self._strict else 1.01)
+        return output
+
+    Decoding._model = wrong
+
+
+def test_a_fault_in_the_logits_of_generation_alone_is_a_mismatch(verify, saved_model):
+    code, output = verify(saved_model(), "--generate", fault=generation_a_little_cold)
+    assert (code, "does not sample as stock TRL does" in output) == (1, True), output
 
 
 def save_adapter(base, folder):

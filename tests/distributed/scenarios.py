@@ -6,6 +6,7 @@ import torch
 
 from tests.features.test_probes import the_batchs_mean, with_branch
 from tests.features.test_training import ADAMW, ONE_AT_A_TIME
+from tests.generation.sampling import sampled
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT
 from tests.support.training import Scenario
 
@@ -85,6 +86,11 @@ def first_rank_is_watched(trainer):
     hook_the_head(trainer)
     if trainer.accelerator.process_index == 0:
         trainer.model.register_forward_hook(lambda *ignored: None)
+
+
+def first_rank_hooks_a_layer(trainer):
+    if trainer.accelerator.process_index == 0:
+        trainer.model.model.layers[0].mlp.register_forward_hook(lambda *ignored: None)
 
 
 def first_rank_has_a_callback(trainer):
@@ -185,6 +191,12 @@ SCENARIOS |= {
     "position biases": Scenario(_ONE_STEP | NON_REENTRANT, family="bloom", **_LONG_PROMPTS),
     "bfloat16": _small(_ONE_STEP | {"bf16": True}, TIED),
 }
+SAMPLED = {
+    "sampled, with evaluation": sampled(NON_REENTRANT, model={"num_hidden_layers": 1}, prompts=4, evaluate=True),
+    "sampled, with LoRA": sampled(model={"num_hidden_layers": 1}, lora=_LORA),
+    "sampled, with a hook on one rank": sampled(_ONE_STEP, customise=first_rank_hooks_a_layer),
+}
+SCENARIOS |= SAMPLED
 
 _TWO_PROMPTS_EACH = {"family": "qwen2_5_vl", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
 PICTURES = {

@@ -11,10 +11,11 @@ import torch
 from tests.distributed import scenarios
 from tests.distributed.engines import ENGINES, train_on_pictures
 from tests.distributed.launch import Job, RankError, launch
-from tests.distributed.scenarios import EVERY_FEATURE, PICTURES, SCENARIOS, TIED, WITH_A_REFERENCE
+from tests.distributed.scenarios import EVERY_FEATURE, PICTURES, SAMPLED, SCENARIOS, TIED, WITH_A_REFERENCE
 from tests.features.test_merging import ADAPTIVE, LOSSES, RunsOutOfMemory
 from tests.features.test_routes import route
 from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
+from tests.generation.sampling import EAGER, assert_same_run, parts, reason
 from tests.parity.scenarios import REENTRANT
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update, relative_error
 from tests.support.stacks import NEW, OLD
@@ -95,6 +96,16 @@ def test_every_feature_is_on_and_the_update_is_stocks(engine, name):
         assert_parity(patched, stock)
         assert patched.tokens_with_gradient < stock.tokens_with_gradient
     assert len({patched.tokens for patched, _ in ranks}) == 2
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_rank_draws_stocks_tokens_though_their_rows_end_at_other_times(engine, name):
+    ranks = runs(engine, name)
+    for patched, stock in ranks:
+        assert_same_run(patched, stock)
+        assert parts(patched) >= ({"the in-place cache"} if "hook" in name else EAGER), reason(patched)
+    assert ranks[0][0].samples != ranks[1][0].samples
 
 
 @pytest.mark.parametrize("name", WITH_A_REFERENCE)

@@ -1,6 +1,7 @@
 """Set-ups that people train with, each against stock TRL."""
 
 import copy
+import dataclasses
 import os
 import tempfile
 from contextlib import contextmanager
@@ -203,7 +204,7 @@ def test_an_overflow_in_float16_reaches_the_scaler_and_skips_the_step(workers, r
         assert not any(change.any() for change in run.update.values())
 
 
-def train_on_four_bits(compute_dtype):
+def train_on_four_bits(compute_dtype, scenario=None):
     import bitsandbytes
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -221,7 +222,8 @@ def train_on_four_bits(compute_dtype):
         for parameter in trainer.model.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
 
-    scenario = Scenario(model={"hidden_size": 64, "intermediate_size": 128}, lora={}, customise=widen_the_adapter)
+    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    scenario = dataclasses.replace(scenario or Scenario(), model=sizes, lora={}, customise=widen_the_adapter)
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(training, "with_lora", quantised):
         return training.train(scenario)
 

@@ -52,7 +52,7 @@ class Scenario:
     rewards: str = "mixed"
     """`mixed`: some groups have equal rewards. `equal`: all do. `distinct`: none does."""
     source: str = "generate"
-    """Or `vllm`, `vllm with sampling masks` or `tools`."""
+    """Replayed as if from this, `vllm`, `vllm with sampling masks` or `tools`. With `model`, it really samples."""
     pad_is_eos: bool = False
     evaluate: bool = False
     calls_are_free: bool = True
@@ -80,6 +80,8 @@ class Run:
     random_state: torch.Tensor
     warnings: list
     status: object
+    samples: list
+    """The completions of each generation batch."""
 
 
 class Replay:
@@ -163,9 +165,12 @@ def build_trainer(scenario, output_dir=None):
     base = getattr(module, f"{prefix}Trainer")
     config_class = getattr(module, f"{prefix}Config", None) or importlib.import_module("trl").GRPOConfig
 
+    samples = []
+
     def reward(completions, tied, completion_ids=None, **ignored):
         if completion_ids is None:  # Before TRL 0.18.
             completion_ids = processor(completions)["input_ids"]
+        samples.append(completion_ids)
         if scenario.rewards == "distinct":
             return [random.Random(f"{row} {ids}").random() for row, ids in enumerate(completion_ids)]
         return [1.0 if same else sum(ids) % 3 / 2 for ids, same in zip(completion_ids, tied, strict=True)]
@@ -197,11 +202,12 @@ def build_trainer(scenario, output_dir=None):
         eval_dataset=dataset,
         processing_class=processor,
     )
-    trainer.temporary_folder = folder
+    trainer.temporary_folder, trainer.samples = folder, samples
     if trainer.ref_model is not None:
         _pull_towards(trainer.ref_model, model)
     replay = Replay(scenario, trainer)
-    model.generate = replay.generate
+    if scenario.source != "model":
+        model.generate = replay.generate
     if scenario.source.startswith("vllm"):
         trainer.use_vllm, trainer._generate_single_turn = True, replay.vllm_turn
     elif scenario.source == "tools":
@@ -259,9 +265,12 @@ def free_calls(scenario):
     if schedule is None or not scenario.calls_are_free:
         return contextlib.nullcontext()
     calls = schedule.calls
-    return mock.patch.object(
-        schedule, "calls", lambda rows, it, largest: calls(rows, it._replace(call_cost=0), largest)
+    stack = contextlib.ExitStack()
+    stack.enter_context(
+        mock.patch.object(schedule, "calls", lambda rows, it, largest: calls(rows, it._replace(call_cost=0), largest))
     )
+    stack.enter_context(mock.patch("replacements._generation.generate.call_cost", return_value=2))
+    return stack
 
 
 def train(scenario, output_dir=None, resume_from=None):
@@ -302,4 +311,5 @@ def train_and_watch(trainer, scenario, resume_from=None):
         "random_state": torch.get_rng_state(),
         "warnings": [str(warning.message) for warning in caught if "grpo-patcher" in str(warning.message)],
         "status": patcher.status() if patcher else None,
+        "samples": getattr(trainer, "samples", []),
     }

@@ -1,5 +1,6 @@
 """Builds a trial's trainer: the same one, weight for weight, in every process."""
 
+import math
 import re
 from typing import Any
 
@@ -13,6 +14,7 @@ from patcher._replay.trainer import load_model, load_tokenizer, replaying_traine
 
 STEPS = 2
 """On one batch, with a learning rate of 0. The first pays for probes, and for kernels that load or compile."""
+_SAMPLED_TOKENS = 64
 _A_RATE_OF_NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
@@ -37,11 +39,15 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
         batch_size = max(batch_size, 2)
         groups = [with_fewer_completions(group, batch_size) for group in groups]
     settings: dict[str, Any] = {"gradient_checkpointing": True, "max_completion_length": 1024} | job.settings
+    if job.generate:
+        longest = job.settings.get("max_completion_length") or _SAMPLED_TOKENS
+        settings["max_completion_length"] = math.ceil(longest * job.share_of_text)
     trainer = replaying_trainer(
         model,
         tokenizer,
         groups,
         folder,
+        generate=job.generate,
         per_device_train_batch_size=batch_size,
         gradient_accumulation_steps=len(groups) * len(groups[0].completions) // batch_size,
         max_steps=STEPS,

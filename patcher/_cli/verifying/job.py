@@ -28,6 +28,8 @@ class Job:
     group_count: int
     batch_size: int
     share_of_text: float = 1
+    generate: bool = False
+    """The model samples the completions, and only the groups' prompts and rewards count."""
 
     @property
     def rows(self) -> int:
@@ -49,6 +51,15 @@ class Differences(NamedTuple):
     """The norm of the difference, over the norm of the expected gradient."""
 
 
+class Draws(NamedTuple):
+    """How a trial's sampling compares with stock TRL's, each draw after the same tokens."""
+
+    total: int
+    different: int
+    largest_logprob: float
+    mean_logprob: float
+
+
 @dataclass(frozen=True)
 class Outcome:
     setting: str
@@ -61,3 +72,6 @@ class Outcome:
     status: Status
     differences: dict[str, Differences] = field(default_factory=dict)
     """From each trial before this one."""
+    generation_seconds: float | None = None
+    """Part of `seconds`. None if completions were replayed."""
+    draws: Draws | None = None

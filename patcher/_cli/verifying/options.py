@@ -50,6 +50,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="an argument of GRPOConfig, such as beta=0.04; may be repeated",
     )
+    add("--generate", action="store_true", help="compare a whole step, in which the model really samples")
     add("--trust-remote-code", action="store_true", help="let the model's own repository run code")
 
 
@@ -73,6 +74,7 @@ def job_from(options: argparse.Namespace) -> Job:
         autocast=options.bf16,
         lora=lora if options.lora_rank and not adapter else None,
         settings=dict(options.set),
+        generate=options.generate,
         recorded=recorded,
         group_count=len(recorded) or options.groups,
         batch_size=options.batch_size or (len(recorded[0].completions) if recorded else SYNTHETIC_GROUP_SIZE),

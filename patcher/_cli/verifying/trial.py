@@ -5,6 +5,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from patcher._cli.verifying import scores
 from patcher._cli.verifying.building import STEPS, build_trainer
 from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, Job, Outcome
 from patcher._cli.verifying.launching import OUT_OF_DISK, OUT_OF_MEMORY
+from patcher._cli.verifying.sampling import Sampling
 from patcher._replay import meter
 from patcher._status import Feature, Status
 
@@ -36,6 +38,8 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
     progress(f"loading {job.model}")
     trainer, precision = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE)
     calls, reference_calls = _watch_scoring(trainer, progress, alone=who == REFEREE)
+    stocks = torch.load(folder / "draws", weights_only=True) if job.generate and who != STOCK else None
+    sampling = Sampling(trainer, stocks, reference_calls.clear) if job.generate else None
     (folder / "training").touch()
     seconds, megabytes = _train(trainer)
 
@@ -46,17 +50,23 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
     gradients = {name: each.grad.cpu() for name, each in trainer.model.named_parameters() if each.grad is not None}
     computed, differences = scores.Computed(logprobs, reference_logprobs, gradients), {}
     if who != REFEREE:
-        _save(computed, folder / who)
+        _save(tuple(computed), folder / who)
+    if sampling and who == STOCK:
+        _save(sampling.drawn, folder / "draws")
     for earlier in {STOCK: [], PATCHED: [STOCK], REFEREE: [STOCK, PATCHED]}[who]:
         other = scores.Computed(*torch.load(folder / earlier, mmap=True, weights_only=True))
         differences[earlier] = scores.differences(*((other, computed) if who == REFEREE else (computed, other)))
     setting = _in_words(trainer, job, precision, sum(map(len, logprobs.values())))
-    return Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), _status_of(trainer), differences)
+    status = _status_of(trainer, job)
+    outcome = Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), status, differences)
+    return replace(outcome, generation_seconds=sampling.seconds, draws=sampling.compared()) if sampling else outcome
 
 
-def _status_of(trainer: Any) -> Status:
+def _status_of(trainer: Any, job: Job) -> Status:
     """A feature that was allowed to skip rows, and found none, has not been put to the test."""
     status = patcher.status()
+    if not job.generate:
+        status.features["generation"] = Feature(False, "completions are replayed, without --generate")
     if status.features["skipping"].active:
         from replacements._trl.savings import BACKWARD_PASSES_SAVED
 
@@ -65,10 +75,10 @@ def _status_of(trainer: Any) -> Status:
     return status
 
 
-def _save(computed: scores.Computed, path: Path) -> None:
+def _save(value: object, path: Path) -> None:
     try:
         with path.open("wb") as file:  # Given a path, torch 2.5 says nothing if the last write fails.
-            torch.save(tuple(computed), file)
+            torch.save(value, file)
     except (OSError, RuntimeError) as error:  # torch's own writer raises the second.
         raise _NotSaved from error
 

@@ -3,7 +3,7 @@
 import math
 import textwrap
 
-from patcher._cli.verifying.job import PATCHED, STOCK, Differences, Outcome
+from patcher._cli.verifying.job import PATCHED, STOCK, Differences, Draws, Outcome
 
 LIMITS = {
     "float32": Differences(largest_logprob=1e-3, mean_logprob=1e-4, gradient=5e-4),
@@ -36,14 +36,43 @@ def report(stock: Outcome, patched: Outcome) -> str:
     if not math.isnan(stock.megabytes):
         ratio = f"{patched.megabytes / stock.megabytes:.2f}x the memory" if stock.megabytes >= 1 else ""
         memory = (f"{stock.megabytes:,.0f} MB", f"{patched.megabytes:,.0f} MB", ratio)
-    speed = f"{stock.seconds / patched.seconds:.2f}x the speed"
-    gains = [
-        _row("", STOCK, PATCHED),
-        _row("time, without generation", f"{stock.seconds:.3g} s", f"{patched.seconds:.3g} s", speed),
-        _row("peak memory above idle", *memory),
-    ]
+    gains = [_row("", STOCK, PATCHED), *_times(stock, patched), _row("peak memory above idle", *memory)]
     table = _table("difference from stock", {PATCHED: patched.differences[STOCK], "limit": LIMITS[stock.precision]})
-    return "\n\n".join([stock.setting, str(patched.status), "\n".join(gains), table])
+    samples = [_samples(patched.draws, stock.precision)] if patched.draws else []
+    return "\n\n".join([stock.setting, str(patched.status), "\n".join(gains), *samples, table])
+
+
+def _times(stock: Outcome, patched: Outcome) -> list[str]:
+    def row(name: str, theirs: float, ours: float) -> str:
+        return _row(name, f"{theirs:.3g} s", f"{ours:.3g} s", f"{theirs / ours:.2f}x the speed")
+
+    if stock.generation_seconds is None or patched.generation_seconds is None:
+        return [row("time, without generation", stock.seconds, patched.seconds)]
+    return [
+        row("time of the whole step", stock.seconds, patched.seconds),
+        row("  generation", stock.generation_seconds, patched.generation_seconds),
+        row("  update", stock.seconds - stock.generation_seconds, patched.seconds - patched.generation_seconds),
+    ]
+
+
+def _limits_of(draws: Draws, precision: str) -> Draws:
+    """Two half-precision runs each have their own rounding. A draw differs about as often as its probability does."""
+    largest, mean, _ = (limit * (1 if precision == "float32" else _TIMES_THE_LIMIT) for limit in LIMITS[precision])
+    return Draws(draws.total, 1 + math.floor(mean * draws.total), largest, mean)
+
+
+def samples_agree(draws: Draws, precision: str) -> bool:
+    return all(value <= limit for value, limit in zip(draws, _limits_of(draws, precision), strict=True))
+
+
+def _samples(draws: Draws, precision: str) -> str:
+    limits = _limits_of(draws, precision)
+    rows = [_row("sampling, against stock's", PATCHED, "limit")]
+    rows += [_row(f"other tokens, of {draws.total:,}", str(draws.different), str(limits.different))]
+    rows += [
+        _row(name, f"{n:.1e}", f"{limit:.1e}") for name, n, limit in zip(_ROWS, draws[2:], limits[2:], strict=False)
+    ]
+    return "\n".join(rows)
 
 
 def referees_report(referee: Outcome) -> str:

@@ -1,0 +1,47 @@
+"""Tells a step's generation from its update."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from benchmarks import measure
+
+
+@dataclass
+class Generation:
+    seconds: float = 0
+    completions: list = field(default_factory=list)
+    sampled: int = 0
+    """Tokens, without a tool's."""
+    prefilled: int = 0
+    encodings: int = 0
+    """The pictures that a vision tower took in, in the update too."""
+
+    def clear(self):
+        vars(self).update(vars(Generation()))
+
+
+def watching_generation(trainer):
+    """The result fills as the trainer trains."""
+    seen, generate, device = Generation(), trainer._generate, trainer.accelerator.device
+
+    def note_prefill(embedding, arguments):
+        seen.prefilled += arguments[0].numel() * (arguments[0].size(1) > 1)
+
+    def timed(*args, **kwargs):
+        start = measure.now(device)
+        with trainer.model.get_input_embeddings().register_forward_pre_hook(note_prefill):
+            _, completions, tool_masks, *_ = result = generate(*args, **kwargs)
+        seen.seconds += measure.now(device) - start
+        seen.completions += completions
+        seen.sampled += sum(map(sum, tool_masks)) if tool_masks else sum(map(len, completions))
+        return result
+
+    def encode(pixels):
+        seen.encodings += len(pixels)
+        return nn.Conv2d.forward(patches, pixels)
+
+    trainer._generate = timed
+    if patches := next((each for each in trainer.model.modules() if isinstance(each, nn.Conv2d)), None):
+        patches.forward = encode  # A hook would count as a user's, which has to see every row.
+    return seen

@@ -1,0 +1,22 @@
+"""The parts of the feature `generation`. Each is proved on its own, and steps aside alone."""
+
+from enum import Enum
+
+
+class Part(Enum):
+    WEIGHTS = "casting once"
+    CACHE = "the in-place cache"
+    PREFILL = "shared prefill"
+    PICTURES = "shared pictures"
+    FINISHED_ROWS = "dropping finished rows"
+    TURNS = "the cache between turns"
+    SCORES = "reusing scores"
+    GRAPHS = "graphs"
+
+
+Parts = frozenset[Part]
+Reasons = dict[Part, str]
+"""Why each of some parts is off."""
+
+KEEP_EVERY_CALL: Parts = frozenset({Part.WEIGHTS, Part.CACHE})
+"""With these alone, each module gets the very calls that it would get without us."""

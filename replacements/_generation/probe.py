@@ -1,0 +1,182 @@
+"""Proves each part on the user's own model: `generate` runs with and without it, on tokens that we force."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from replacements._distributed.agreement import agreed
+from replacements._generation import graphs
+from replacements._generation.decoding import Decoding, Memory
+from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
+from replacements._model.inspected import Inspected, without_adapters
+from replacements._model.noise import changed_statistic, random_streams, statistics_of
+from replacements._model.precision import precision_of
+from replacements._model.probing import probe_tokens, probing
+from replacements._step_aside import StepAside, refuse, why_not
+
+# Two rows have one prompt, and all but the second are padded. Half of them end early, one after the other.
+_PROMPTS, _PROMPT_LENGTHS, _COMPLETION_LENGTHS = (0, 1, 0, 2), (9, 13, 6), (2, 10, 4, 10)
+# Three rows go on, in another order and with other padding. At this cost of a call, two of them share one.
+_TOOL_RESULTS, _CALL_COST = {2: 4, 0: 3, 3: 1}, 1.5
+# Of a position's logits, relative to their spread. Another row's or another position's differ by about 1.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_TIMES_OWN_NOISE, _MOST_NOISE = 3, 0.3
+# In half precision, rounding may send a few tokens to another expert.
+_SHARE_THAT_MUST_AGREE = 0.7
+_DROPOUT = "the model draws random numbers, as dropout does, and would draw others for other rows. Set its rates to 0"
+
+_Rows = list[list[int]]
+
+
+class _Run(NamedTuple):
+    logits: list[Tensor]
+    """For each row of each turn, those that its tokens were drawn from."""
+    precision: torch.dtype
+    why_calls_stay: str | None
+
+
+def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -> Reasons:
+    """Those of the `wanted` parts that must stay off. Raises StepAside if all must."""
+    with_turns = Part.TURNS in wanted
+    probe = inspected.findings.once(("generation", with_turns), lambda: _Probe.verdicts(inspected, device, with_turns))
+    reasons = dict(probe)
+    if Part.GRAPHS in wanted and Part.GRAPHS not in reasons:
+        others = frozenset(_eager_parts(with_turns) - reasons.keys())
+
+        def prove() -> None:
+            graphs.require_capturable(inspected, device)
+            _Probe(inspected, device, with_turns).require_same(others | {Part.GRAPHS}, Part.GRAPHS)
+
+        if reason := why_not(lambda: inspected.findings.once(("graphs", with_turns), prove)):
+            reasons[Part.GRAPHS] = reason
+    return {part: reason for part, reason in reasons.items() if part in wanted}
+
+
+def _eager_parts(with_turns: bool) -> Parts:
+    return frozenset({Part.WEIGHTS, Part.CACHE, Part.PREFILL, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns})
+
+
+class _Probe:
+    def __init__(self, inspected: Inspected, device: torch.device, with_turns: bool) -> None:
+        self._inspected, self._device = inspected, device
+        # Few distinct tokens may exist, so the end token and the padding are kept out of the rows.
+        self._end, self._pad, *others = probe_tokens(inspected.model, 128)
+        tokens = iter(each for each in others if each not in (self._end, self._pad))
+
+        def text(length: int) -> list[int]:
+            return [next(tokens, self._pad) for _ in range(length)]
+
+        starts = [text(length) for length in _PROMPT_LENGTHS]
+        prompts, completions = [starts[at] for at in _PROMPTS], [[*text(n - 1), self._end] for n in _COMPLETION_LENGTHS]
+        self._turns = [(prompts, completions)]
+        if with_turns:
+            conversations = [prompts[row] + completions[row] + text(length) for row, length in _TOOL_RESULTS.items()]
+            self._turns.append((conversations, [[*text(2), self._end] for _ in conversations]))
+        self._stock = self._generate(None)
+        self._gaps_alone = self._gaps(self._stock.logits[: len(prompts)], self._scored_alone(prompts, completions))
+        own_noise = min(_TIMES_OWN_NOISE * self._gaps_alone[1], _MOST_NOISE)  # That row has no padding.
+        is_half = self._stock.precision != torch.float32
+        self._tolerance = max(_TOLERANCE[self._stock.precision], own_noise if is_half or own_noise < 1e-2 else 0)
+
+    @classmethod
+    def verdicts(cls, inspected: Inspected, device: torch.device, with_turns: bool) -> Reasons:
+        probe, parts, reasons = cls(inspected, device, with_turns), _eager_parts(with_turns), Reasons()
+
+        def failure(check: Callable[[], object]) -> str | None:
+            return why_not(lambda: agreed(inspected.engine, check))
+
+        if reason := failure(lambda: refuse(probe._stock.why_calls_stay)):
+            reasons, parts = dict.fromkeys(set(Part) - KEEP_EVERY_CALL, reason), KEEP_EVERY_CALL
+        elif not max(probe._gaps_alone) <= probe._tolerance:
+            reasons[Part.SCORES] = "the model's logits in generate are not those of the row alone"
+        if failure(lambda: probe.require_same(parts, *parts - {Part.WEIGHTS, Part.CACHE})):
+            for part in (each for each in Part if each in parts):  # In one order on all ranks.
+                if reason := failure(lambda: probe.require_same(frozenset({part}), part)):  # noqa: B023
+                    reasons[part] = reason
+            agreed(inspected.engine, lambda: probe.require_same(parts.difference(reasons)))
+        return reasons
+
+    def require_same(self, parts: Parts, *must_run: Part) -> None:
+        memory, decodings = Memory(), []
+
+        def decoding() -> Decoding:
+            decodings.append(Decoding(self._inspected, parts, memory, _CALL_COST, strict=True))
+            return decodings[-1]
+
+        gaps = self._gaps(self._generate(decoding).logits, self._stock.logits)
+        for part in set(must_run) - {Part.WEIGHTS}.union(*(each.ran for each in decodings)):
+            reasons = (each.reasons[part] for each in decodings if part in each.reasons)
+            raise StepAside(next(reasons, "the model's generate does not reach its decoder as we expect"))
+        refuse(None if max(gaps) <= self._tolerance else "it changes the model's logits")
+
+    def _gaps(self, actual: list[Tensor], expected: list[Tensor]) -> list[float]:
+        def gap(ours: Tensor, theirs: Tensor) -> float:
+            possible = theirs > torch.finfo(torch.float16).min  # Some models rule tokens out.
+            ours, theirs = (each.where(possible, 0) for each in (ours, theirs))
+            errors = ((ours - theirs).std(1) / theirs.std(1).clamp(min=1e-30)).nan_to_num(torch.inf)
+            share = 1.0 if self._stock.precision == torch.float32 else _SHARE_THAT_MUST_AGREE
+            return float(errors.quantile(share, interpolation="nearest"))
+
+        return [gap(*pair) for pair in zip(actual, expected, strict=True)]
+
+    def _padded(self, rows: _Rows, *, left: bool) -> dict[str, Tensor]:
+        width = max(map(len, rows))
+
+        def table(values: _Rows, filler: int) -> Tensor:
+            padded = [[filler] * (width - len(row)) * left + row + [filler] * width for row in values]
+            return torch.tensor([row[:width] for row in padded], device=self._device)
+
+        return {"input_ids": table(rows, self._pad), "attention_mask": table([[1] * len(row) for row in rows], 0)}
+
+    def _scored_alone(self, prompts: _Rows, completions: _Rows) -> list[Tensor]:
+        """In the precision of `generate`, which passes by accelerate's autocast if there are adapters."""
+        model, pairs = self._inspected.model, list(zip(prompts, completions, strict=True))
+        inputs = self._padded([prompt + completion for prompt, completion in pairs], left=False)
+        with probing(model, self._device, "a short batch"):
+            caller = model if self._inspected.engine.joint_forward else without_adapters(model)
+            logits = caller(**inputs, use_cache=False).logits.float()
+        return [
+            row[len(prompt) - 1 :][: len(completion)] for row, (prompt, completion) in zip(logits, pairs, strict=True)
+        ]
+
+    def _generate(self, decoding: Callable[[], Decoding] | None) -> _Run:
+        from transformers import GenerationConfig, LogitsProcessorList
+
+        model: Any = self._inspected.model
+        base, modules, device = without_adapters(model), self._inspected.modules, self._device
+        statistics, logits, precisions, streams = (
+            statistics_of(modules),
+            list[Tensor](),
+            list[torch.dtype](),
+            list[object](),
+        )
+        with probing(model, device, "a short generate", keep_mode=True), ExitStack() as hooks:
+            steps: list[Tensor] = []
+            hooks.enter_context(base.register_forward_pre_hook(lambda *_: streams.append(random_streams(device))))
+
+            def note(module: Any, arguments: Any, output: Any) -> None:
+                steps.append(output.logits[:, -1].float().clone())
+                streams[-1] = streams[-1] != random_streams(device)
+
+            def note_precision(module: Any, arguments: Any, output: Any) -> None:
+                precisions.extend([] if precisions else [precision_of(modules, output)])
+
+            hooks.enter_context(base.register_forward_hook(note))
+            hooks.enter_context(model.get_input_embeddings().register_forward_hook(note_precision))
+            for prompts, completions in self._turns:
+                forced, inputs = self._padded(completions, left=False)["input_ids"], self._padded(prompts, left=True)
+
+                def force(sequences: Tensor, scores: Tensor, forced: Tensor = forced) -> Tensor:
+                    return torch.full_like(scores, -torch.inf).scatter(1, forced[:, len(steps) - 1, None], 0)
+
+                ends = {"eos_token_id": self._end, "pad_token_id": self._pad, "max_new_tokens": forced.size(1)}
+                config = GenerationConfig(do_sample=True, disable_compile=True, **ends)
+                steps.clear()
+                with decoding().active() if decoding else ExitStack():
+                    model.generate(**inputs, generation_config=config, logits_processor=LogitsProcessorList([force]))
+                logits += [row[: len(own)] for row, own in zip(torch.stack(steps, 1), completions, strict=True)]
+            reason = _DROPOUT if any(streams) else changed_statistic(statistics)
+        return _Run(logits, precisions[0] if precisions else torch.float32, reason)

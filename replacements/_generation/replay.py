@@ -1,0 +1,122 @@
+"""Runs a function once, and gives a way to launch the same operators again on the same addresses."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from replacements._generation.decoder_call import tensors_in
+from replacements._step_aside import StepAside
+
+_Result = TypeVar("_Result")
+Replay = Callable[[], None]
+
+_READS = {"tolist", "numpy", "cpu", "__array__"}  # On a CPU these reach no operator.
+_UPLOADS = {"tensor", "as_tensor", "new_tensor"}
+
+
+@contextmanager
+def warming_up(device: torch.device) -> Iterator[None]:
+    """For a real run of what is about to be captured, so that libraries set up their workspaces outside the graph."""
+    if device.type != "cuda":
+        yield
+        return
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        main.wait_stream(side)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """CUDA cannot capture the default stream. cuBLAS keeps a workspace for each stream, so there is only one."""
+    return torch.cuda.Stream(device)
+
+
+def captured(run: Callable[[], _Result], device: torch.device) -> tuple[_Result, Replay]:
+    """Each replay writes to the tensors of the result. Raises StepAside, with nothing run, if CUDA refuses."""
+    if device.type != "cuda":
+        with Recording() as recording:
+            return run(), recording.replay
+    graph = torch.cuda.CUDAGraph()
+    torch.clear_autocast_cache()  # The graph must not read a cast weight that autocast is about to free.
+    try:
+        with warming_up(device):
+            graph.capture_begin(capture_error_mode="thread_local")  # NCCL's and the data loader's threads go on.
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
+    except RuntimeError as error:
+        raise StepAside(f"CUDA cannot capture the model ({error})") from error
+    finally:
+        torch.clear_autocast_cache()
+    graph.replay()  # Capturing runs nothing.
+    return result, graph.replay
+
+
+def release(device: torch.device) -> None:
+    """A graph's memory is a pool of its own, which no other tensor can use until it goes back to the driver."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+class Recording(TorchDispatchMode):
+    """A CUDA graph for any device: no Python runs in a replay, and nothing is allocated or read anew."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._operators: list[tuple[Any, Any, Any, list[Tensor]]] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Aliases keep their shape if the tensor is later reshaped in place.
+        frozen = _pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        given, outputs = {each.untyped_storage().data_ptr() for each in tensors_in(frozen)}, tensors_in(result)
+        is_new = any(each.untyped_storage().data_ptr() not in given for each in outputs)
+        if is_new or (function._schema.is_mutable and torch.Tag.inplace_view not in function.tags):
+            self._operators.append((function, frozen[0], frozen[1], [each.detach() for each in outputs if is_new]))
+        return result
+
+    def replay(self) -> None:
+        with torch._C._DisableAutocast():  # Its casts are among the operators.
+            for function, args, kwargs, outputs in self._operators:
+                for output, value in zip(outputs, tensors_in(function(*args, **kwargs)), strict=False):
+                    output.copy_(value)
+
+
+@contextmanager
+def staying_on_device() -> Iterator[None]:
+    """Raises StepAside afterwards if values passed between host and device. A capture would fail, or freeze them."""
+    found: list[str] = []
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name, tags = function.name(), function.tags
+            if name.startswith("aten::index"):
+                waits = any(each.dtype == torch.bool for each in tensors_in(args[1]))
+            else:
+                waits = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+            found.extend([name] * (waits and not (kwargs or {}).get("output_size")))
+            return function(*args, **(kwargs or {}))
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name = getattr(function, "__name__", "")
+            uploads = name == "new_tensor" or (name in _UPLOADS and "device" in (kwargs or {}))
+            found.extend([name] * (name in _READS or (uploads and not isinstance(args[-1], Tensor))))
+            return function(*args, **(kwargs or {}))
+
+    with Operators(), Functions():  # type: ignore[no-untyped-call]
+        yield
+    if found:
+        raise StepAside(f"a decode step passes values between host and device, in {found[0]}")

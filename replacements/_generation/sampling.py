@@ -1,0 +1,73 @@
+"""What we need of transformers' loop: that it is the one which runs, its settings, and which rows have ended."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from replacements._model.inspected import without_adapters
+from replacements._model.swap import swapped
+from replacements._step_aside import StepAside, refuse
+
+_LOOP = ("generate", "_sample", "_prefill", "_get_stopping_criteria")
+_LIBRARIES = ("transformers.", "peft.", "torch.")
+_BEYOND_THE_TOKENS = ("return_dict_in_generate", "output_attentions", "output_hidden_states", "prefill_chunk_size")
+
+
+def require_transformers_loop(model: Any) -> None:
+    """Raises StepAside if any other code than transformers', peft's and torch's is in charge of generating."""
+    for owner in dict.fromkeys([model, without_adapters(model)]):
+        for name in _LOOP:
+            wrappers: list[Any] = []
+            if (method := getattr(owner, name, None)) is not None:
+                wrappers.append(inspect.unwrap(method, stop=lambda each, seen=wrappers: seen.append(each)))  # type: ignore[misc]
+            # `__module__` would not tell: a wrapper copies it.
+            homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in wrappers)
+            refuse(None if all(home.startswith(_LIBRARIES) for home in homes) else f"the model's {name} was replaced")
+
+
+def require_plain(config: Any) -> None:
+    """Raises StepAside unless each call of the model gives each row one token, over transformers' default cache."""
+    mode = config.get_generation_mode().value
+    refuse(None if mode in ("sample", "greedy_search") else f"generate uses {mode.replace('_', ' ')}")
+    refuse("use_cache is off" if config.use_cache is False else None)
+    refuse(None if config.cache_implementation in (None, "dynamic") else f"the cache is {config.cache_implementation}")
+    refuse("guidance_scale calls the model a second time" if config.guidance_scale not in (None, 1) else None)
+    for name in _BEYOND_THE_TOKENS:
+        if getattr(config, name, None):
+            raise StepAside(f"{name} is set")
+
+
+def watched(
+    model: nn.Module, begin: Callable[[Any, int, bool], None], after_token: Callable[[Tensor, Tensor], None]
+) -> AbstractContextManager[None]:
+    """`begin` gets the final settings, the greatest length, and whether finished rows are padded from then on.
+
+    `after_token` gets the sequences so far, and the verdict of all the stopping criteria on each.
+    """
+    stock: Any = model._get_stopping_criteria
+
+    def criteria(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        own = stock(generation_config, *args, **kwargs)
+        begin(generation_config, own.max_length or 0, any(hasattr(each, "eos_token_id") for each in own))
+        result = _reporting_list()(own)
+        result.report = after_token
+        return result
+
+    return swapped("_get_stopping_criteria", [(model, criteria)])
+
+
+@functools.cache
+def _reporting_list() -> Any:
+    from transformers import StoppingCriteriaList
+
+    class Reporting(StoppingCriteriaList):  # type: ignore[misc]
+        def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            done: Tensor = super().__call__(input_ids, *args, **kwargs)
+            self.report(input_ids, done)
+            return done
+
+    return Reporting

@@ -1,0 +1,177 @@
+"""Keeps each finished row's cache, so that the next turn of a tool loop prefills only what was added to it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from replacements._generation.cache import has_keys, require_known_layers, window_of
+from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall
+from replacements._packing.prefix_tree import Indices
+from replacements._step_aside import StepAside, refuse
+
+_KEYS, _STATES = ("keys", "values"), ("conv_states", "recurrent_states")
+_LENGTHS = ("cumulative_length", "cumulative_length_linear")
+
+
+class Kept(NamedTuple):
+    """One row of an earlier turn."""
+
+    tokens: Indices
+    """Those that its layers have seen."""
+    prompt: Tensor | None
+    """The prompt's embeddings, where pictures may be among them."""
+    layers: list[Any]
+
+    def can_rewind_to(self, length: int) -> bool:
+        """A recurrent state cannot forget tokens, and a sliding layer has dropped the keys that it would need."""
+        dropped = len(self.tokens) - length
+
+        def can(layer: Any) -> bool:
+            recurrent = any(hasattr(layer, name) for name in _STATES)
+            return not recurrent and not (has_keys(layer) and layer.keys.size(2) < len(self.tokens))
+
+        return dropped == 0 or all(map(can, self.layers))
+
+
+class _Group(NamedTuple):
+    """Rows that share a call, which runs their last `columns`."""
+
+    rows: list[int]
+    columns: int
+
+
+class Continued(NamedTuple):
+    output: Any
+    rows: list[int]
+    """The order that the output and the cache have them in."""
+    tokens: int
+
+
+def row_of(cache: Any, row: int, *, as_views: bool) -> list[Any]:
+    """Without `as_views`, decoding may go on in the cache."""
+
+    def taken(tensors: Sequence[Tensor]) -> Tensor:
+        return tensors[0][row : row + 1] if as_views else tensors[0][row : row + 1].clone()
+
+    return [_combined([layer], taken, taken) for layer in cache.layers]
+
+
+def continued(
+    forward: Callable[..., Any], call: DecoderCall, kept: list[Kept], call_cost: float, *, one_call: bool
+) -> Continued | None:
+    """Fills the call's empty cache, and empties `kept`. None if a plain prefill is cheaper."""
+    rows, width = call.attended_tokens(), call.tokens.size(1)
+    require_known_layers(call.cache)
+    left_padded = call.attended is None or bool((call.attended[:, 1:] >= call.attended[:, :-1]).all())
+    refuse(None if left_padded else "the prompts are not padded on the left")
+    earlier, reusable = zip(*(_best(kept, call, number, row) for number, row in enumerate(rows)), strict=True)
+    groups = _groups(earlier, reusable, [len(row) for row in rows], np.inf if one_call else call_cost)
+    refuse("the turn needs several calls, and ranks have to make the same" if one_call and groups[1:] else None)
+    refuse("the turn brings a new picture" if groups[0].columns > call.columns_of_text() else None)
+    tokens = sum(len(group.rows) * group.columns for group in groups)
+    if tokens + (len(groups) - 1) * call_cost >= call.tokens.numel() or groups[0].columns >= width:
+        return None
+
+    # From here on each layer is freed as soon as it has been copied.
+    own = [(list(each.layers), len(each.tokens)) for each in earlier]
+    del earlier, kept[:]
+    outputs, filled = [], []
+    for members, columns in groups:
+        dropped = [own[row][1] - len(rows[row]) + columns for row in members]
+        cache = copy(call.cache)
+        cache.layers = _stacked([own[row][0] for row in members], dropped, width - columns)
+        part = call.rows(call.tokens.new_tensor(members)).last_columns(columns).having(cache)
+        outputs.append(forward(**part.arguments))
+        filled.append(cache.layers)
+    call.cache.layers = _stacked(filled, [0] * len(filled), width) if filled[1:] else filled[0]
+    output = outputs[-1]
+    output["last_hidden_state"] = torch.cat([each.last_hidden_state[:, -1:] for each in outputs])
+    for name in [name for name, value in output.items() if value is cache]:
+        output[name] = call.cache
+    return Continued(output, [row for group in groups for row in group.rows], tokens)
+
+
+def prompt_embeddings(call: DecoderCall, number: int, length: int) -> Tensor | None:
+    embeddings = call.arguments.get(EMBEDDINGS)
+    return None if embeddings is None else embeddings[number, -length:]
+
+
+def _best(kept: list[Kept], call: DecoderCall, number: int, row: list[int]) -> tuple[Kept, int]:
+    """The earlier row that has the longest start in common with this one, and that length. One token has to run."""
+    tokens, embeddings = np.array(row[:-1]), prompt_embeddings(call, number, len(row))
+
+    def common(other: Kept) -> int:
+        length = min(len(tokens), len(other.tokens))
+        differs = tokens[:length] != other.tokens[:length]
+        return int(differs.argmax()) if differs.any() else length
+
+    for length, at in sorted(((common(each), at) for at, each in enumerate(kept)), reverse=True):
+        prompt = kept[at].prompt
+        same_pictures = prompt is None or embeddings is None or torch.equal(prompt, embeddings[: len(prompt)])
+        if length and same_pictures and kept[at].can_rewind_to(length):
+            return kept[at], length
+    raise StepAside("a prompt does not go on from the turn before")
+
+
+def _groups(earlier: Sequence[Kept], reusable: Sequence[int], lengths: list[int], call_cost: float) -> list[_Group]:
+    """A row joins those with more new tokens, and runs some of its own again, while that costs less than a call."""
+    groups: list[_Group] = []
+    waste = 0
+    for new, row in sorted(((lengths[row] - old, row) for row, old in enumerate(reusable)), reverse=True):
+        columns = groups[-1].columns if groups else 0
+        waste += columns - new
+        if groups and (columns == new or (waste <= call_cost and earlier[row].can_rewind_to(lengths[row] - columns))):
+            groups[-1].rows.append(row)
+        else:
+            groups.append(_Group([row], new))
+            waste = 0
+    return groups
+
+
+def _stacked(caches: list[list[Any]], dropped: list[int], width: int) -> list[Any]:
+    """The layers of all their rows, each less its last `dropped` tokens, padded on the left to `width`."""
+
+    def aligned(held: int, tensors: Sequence[Tensor]) -> Tensor:
+        ends = [max(each.size(2) - count, 0) for each, count in zip(tensors, dropped, strict=True)]
+        parts = (each[:, :, max(end - held, 0) : end] for each, end in zip(tensors, ends, strict=True))
+        return torch.cat(
+            [each if each.size(2) == held else pad(each, (0, 0, held - each.size(2), 0)) for each in parts]
+        )
+
+    result = []
+    while caches[0]:
+        layers = [each.pop(0) for each in caches]
+        held = min(width, (window_of(layers[0]) or width + 1) - 1)
+        result.append(_combined(layers, functools.partial(aligned, held), torch.cat))
+        for name in vars(result[-1]).keys() & _LENGTHS:
+            setattr(result[-1], name, getattr(result[-1], name) * 0 + width)  # An int, or a tensor.
+    return result
+
+
+def _combined(
+    layers: list[Any], keys: Callable[[list[Tensor]], Tensor], states: Callable[[list[Tensor]], Tensor]
+) -> Any:
+    """A new layer like the first, whose tensors are made from those of all."""
+
+    def of_states(parts: list[Any]) -> Any:
+        if isinstance(parts[0], dict):
+            return {name: of_states([each[name] for each in parts]) for name in parts[0]}
+        return None if parts[0] is None else states(parts)
+
+    layer = copy(layers[0])
+    vars(layer).pop("update", None)
+    for name, value in vars(layer).items():
+        parts = [getattr(each, name) for each in layers]
+        if name in _STATES:
+            vars(layer)[name] = of_states(parts)
+        elif name in _KEYS and has_keys(layers[0]):
+            vars(layer)[name] = keys(parts)
+        elif isinstance(value, dict):
+            vars(layer)[name] = dict(value)
+    return layer

@@ -1,0 +1,53 @@
+"""Casts each linear layer's weights once. Autocast casts them again for every token."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from replacements._model.inspected import Inspected
+from replacements._model.memory import free_and_total
+from replacements._model.swap import swapped
+from replacements._step_aside import refuse
+
+_SHARE_OF_FREE_MEMORY = 1 / 2
+
+
+def layers_to_cast(inspected: Inspected, device: torch.device) -> list[nn.Linear]:
+    """Call it from inside the model, where autocast is on if it ever is. Sharded weights come and go."""
+    if not torch.is_autocast_enabled(device.type) or inspected.engine.joint_forward:
+        return []
+    plain = (each for each in inspected.modules.of_class(lambda kind: kind is nn.Linear) if "forward" not in vars(each))
+    return [each for each in plain if _is_float32_on(each._parameters.get("weight"), device)]
+
+
+def _is_float32_on(weight: Tensor | None, device: torch.device) -> bool:
+    return type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.device == device
+
+
+def cast_once(layers: list[nn.Linear], device: torch.device, cache_bytes: float) -> AbstractContextManager[None]:
+    """As many of the layers as fit beside a cache that will grow to `cache_bytes`."""
+    room, dtype = (
+        _SHARE_OF_FREE_MEMORY * (free_and_total(device, 1)[0] - cache_bytes),
+        torch.get_autocast_dtype(device.type),
+    )
+    fitting = [layer for layer in layers if (room := room - layer.weight.numel() * dtype.itemsize) >= 0]
+    refuse(None if fitting else "there is no memory for a second copy of the weights")
+    return swapped("forward", [(layer, _Forward(layer, device.type, dtype)) for layer in fitting])
+
+
+class _Forward:
+    """The layer's `weight` stays as it is, for code that reads it or its dtype."""
+
+    def __init__(self, layer: nn.Linear, device_type: str, dtype: torch.dtype) -> None:
+        self._layer, self._device_type, self._dtype = layer, device_type, dtype
+        self._cast: list[Tensor] = []
+
+    def __call__(self, input: Tensor) -> Tensor:
+        layer, kind = self._layer, self._device_type
+        if not (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == self._dtype):
+            return nn.Linear.forward(layer, input)
+        if not self._cast:  # On first use, since decoding never reaches a vision tower's layers.
+            self._cast = [each.to(self._dtype) for each in (layer.weight, layer.bias) if each is not None]
+        return linear(input, *self._cast)

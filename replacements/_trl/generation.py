@@ -1,0 +1,120 @@
+"""Stands where TRL calls the model's `generate`, and remembers what serves later turns and the update."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patcher import _flags, _status
+from replacements._distributed.agreement import agreed
+from replacements._distributed.engine import engine_of
+from replacements._generation import generate as generation
+from replacements._generation.decoding import Memory
+from replacements._generation.generate import FEATURE, Choice, Report
+from replacements._generation.parts import Part
+from replacements._generation.sampling import require_transformers_loop
+from replacements._model.swap import swapped
+from replacements._packing.towers import PictureMemory
+from replacements._scoring.features import require_enabled
+from replacements._scoring.samples import Samples
+from replacements._step_aside import StepAside, refuse, why_not
+from replacements._trl import loss_terms, release, savings
+from replacements._trl.overrides import require_stock
+from replacements._trl.protocol import Trainer
+from replacements._trl.state import Sampled, state_of, version_of
+
+_TEXT = {"input_ids", "attention_mask", "generation_config", "disable_compile", "token_type_ids", "mm_token_type_ids"}
+# A subclass's may show the model other pictures in the update than in generation.
+_MAKING_THE_BATCH = ("_generate_and_score_completions", "_generate", "_generate_single_turn")
+
+
+@dataclass
+class Rollout:
+    """The calls of `generate` for one generation batch: one, or one for each turn of a tool loop."""
+
+    calls: int = 0
+    choice: Choice | None = None
+    version: Hashable = None
+    memory: Memory = field(default_factory=Memory)
+    pictures: PictureMemory = field(default_factory=PictureMemory)
+    report: Report = field(default_factory=Report)
+
+
+def rolling_out(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the method that ends with the last turn, so that no cache is held beyond it."""
+    state, rollout = state_of(trainer), Rollout()
+    state.sampled = None
+    with swapped("rollout", [(state, rollout)]):
+        result = method(*args, **kwargs)
+    if not rollout.calls:
+        _status.report_off(why_not(lambda: require_enabled(FEATURE)) or _other_engine(trainer), FEATURE)
+    return result
+
+
+def _other_engine(trainer: Trainer) -> str:
+    if getattr(trainer, "rollout_func", None) is not None:
+        return "rollout_func generates"
+    if getattr(trainer, "use_vllm", False):
+        return "vLLM generates"
+    if any(getattr(trainer, f"use_transformers_{name}", False) for name in ("continuous_batching", "paged")):
+        return "continuous batching generates"
+    return "the trainer generates with code of its own"
+
+
+def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = state_of(trainer)
+    rollout, tokens = state.rollout or Rollout(), args[0] if args else kwargs.get("input_ids")
+    rollout.calls += 1
+    call = functools.partial(model.generate, *args, **kwargs)
+    has_pictures = bool(kwargs.keys() - _TEXT)
+    try:
+        require_enabled(FEATURE)
+        refuse("Unsloth is loaded" if release.unsloth_is_loaded() else None)
+        agreed(engine_of(model), lambda: generation.require_plain_call(model, kwargs.get("generation_config")))
+        if not isinstance(tokens, Tensor):
+            raise StepAside("generate is given no token ids")
+        choice = _choice(trainer, model, tokens.device, rollout)
+    except StepAside as reason:
+        _status.report_off(str(reason), FEATURE)
+        sequences = call()
+        if why_not(lambda: require_transformers_loop(model)) is None:
+            _count(trainer, sequences, 0)
+        return sequences
+
+    own_batch = has_pictures and why_not(lambda: require_stock(trainer, *_MAKING_THE_BATCH))
+    if rollout.calls == 1 and Part.SCORES in choice.parts and not own_batch:
+        rollout.memory.samples = Samples(trainer.args.temperature, has_pictures)
+        trained = choice.inspected.modules.trained_parameters
+        state.sampled = Sampled(rollout.memory.samples, trained, version_of(trainer, trained))
+    else:
+        choice = choice._replace(parts=choice.parts - {Part.SCORES})
+    pictures = state.pictures or rollout.pictures
+    sequences, saved = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
+    _count(trainer, sequences, saved)
+    return sequences
+
+
+def _choice(trainer: Trainer, model: nn.Module, device: torch.device, rollout: Rollout) -> Choice:
+    """Once for all the turns, unless a tool has moved the weights."""
+
+    def version() -> Hashable:
+        return rollout.choice and version_of(trainer, rollout.choice.inspected.modules.trained_parameters)
+
+    if rollout.choice is None:
+        unwanted = {Part.GRAPHS} if not _flags.current().graphs else set()
+        unwanted |= set() if getattr(trainer, "tools", None) and state_of(trainer).rollout else {Part.TURNS}
+        unwanted |= {Part.SCORES} if why_not(lambda: loss_terms.require_scores_only_logged(trainer)) else set()
+        rollout.choice = generation.choose(model, device, state_of(trainer).number, frozenset(set(Part) - unwanted))
+    elif rollout.version != version():
+        rollout.memory.kept.clear()
+    rollout.version = version()
+    return rollout.choice
+
+
+def _count(trainer: Trainer, sequences: Any, saved: int) -> None:
+    if isinstance(sequences, Tensor):
+        stock = sequences[..., 1:].numel()  # The last token is drawn, and never run.
+        savings.count(trainer, stock_tokens=stock, tokens=stock - saved)

@@ -1,0 +1,62 @@
+"""Seeded property tests: any sampling settings, and any sequence of writes to the cache."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.generation.sampling import assert_same_run, parts, sampled
+from tests.support.models import EOS
+from tests.support.stacks import NEW
+
+_SAMPLING = st.fixed_dictionaries(
+    {
+        "temperature": st.sampled_from([0.6, 1.0, 1.3]),
+        "top_p": st.sampled_from([1.0, 0.8]),
+        "top_k": st.sampled_from([0, 10]),
+        "repetition_penalty": st.sampled_from([1.0, 1.2]),
+        "max_completion_length": st.integers(1, 20),
+        "num_generations": st.sampled_from([2, 4, 8]),
+    }
+)
+
+
+@settings(max_examples=12)
+@given(
+    config=_SAMPLING,
+    eagerness=st.sampled_from([0.0, 4.0, 7.0]),
+    longest=st.integers(1, 30),
+    window=st.none() | st.integers(2, 12),
+    graphs=st.sampled_from("01"),
+    seed=st.integers(0, 99),
+)
+def test_any_settings_draw_stocks_tokens(train_both, config, eagerness, longest, window, graphs, seed):
+    config |= {"generation_kwargs": {"sequence_bias": [[[EOS], eagerness]]}}
+    model = {"family": "mistral", "model": {"sliding_window": window}}
+    scenario = sampled(config, prompt_lengths=(1, longest), seed=seed, rewards="distinct", **model)
+    patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS=graphs)
+    assert_same_run(patched, stock)
+    assert "shared prefill" in parts(patched)
+
+
+@given(window=st.none() | st.integers(2, 80), writes=st.lists(st.integers(0, 70), min_size=1, max_size=8))
+def test_writing_in_place_gives_transformers_own_keys(window, writes):
+    """A write of no tokens stands for a change of rows."""
+    from transformers import DynamicCache, MistralConfig
+
+    from replacements._generation.cache import written_in_place
+
+    ours, theirs = (DynamicCache(config=MistralConfig(num_hidden_layers=1, sliding_window=window)) for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+
+    def write(length):
+        keys, values = torch.randn(2, 3, 2, length, 4, generator=generator)
+        assert all(map(torch.equal, ours.update(keys, values, 0), theirs.update(keys, values, 0)))
+        assert ours.get_seq_length() == theirs.get_seq_length()
+
+    write(5)
+    with written_in_place(ours, None):
+        for length in writes:
+            for cache in () if length else (ours, theirs):
+                cache.reorder_cache(torch.tensor([2, 0, 0]))
+            write(length or 1)
+        assert ours.layers[0].keys._base.size(2) > ours.layers[0].keys.size(2) or sum(writes) >= 64

@@ -1,0 +1,159 @@
+"""Real sampling with pictures, in half precision, on four bits and on the oldest release."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.generation.sampling import (
+    EAGER,
+    ENDS_EARLY,
+    GRAPHS,
+    TURNS,
+    assert_same_run,
+    both,
+    in_a_tool_loop,
+    parts,
+    reason,
+    sampled,
+    train_with,
+)
+from tests.setups import processors, vision
+from tests.setups.test_pictures import train_on_pictures
+from tests.setups.test_training import train_on_four_bits
+from tests.support import training
+from tests.support.stacks import NEW, OLD, OLDEST, ROOT, skip_before_torch_2_6
+from tests.support.worker import Worker
+
+_SAMPLING = {"generation_kwargs": ENDS_EARLY, "learning_rate": 0.002, "gradient_accumulation_steps": 4}
+
+
+def really_sampling(trainer):
+    del trainer.model.generate
+    trainer.samples, score = [], trainer.reward_funcs[0]
+
+    def reward(completion_ids, **others):
+        trainer.samples.append(completion_ids)
+        return score(completion_ids=completion_ids, **others)
+
+    trainer.reward_funcs[0] = reward
+    return mock.patch.dict({})
+
+
+def with_pictures(workers, family, pictures, change=really_sampling, flags=None, **settings):
+    skip_before_torch_2_6("the masks of models with pictures")
+    ours, stocks = both(workers, NEW, train_on_pictures, family, pictures, change, flags=flags, **_SAMPLING | settings)
+    assert_same_run(ours[0], stocks[0])
+    return ours[0], ours[1].total(), stocks[1].total()
+
+
+@pytest.mark.parametrize("family", processors.FAMILIES)
+def test_rows_with_none_one_or_several_pictures(workers, family):
+    """The first two prompts have one text."""
+    run, ours, stocks = with_pictures(workers, family, [[1, 2], [3], [], [4, 2, 5]], tied=[1])
+    assert parts(run) >= EAGER | {"shared pictures"}, reason(run)
+    assert 0 < ours <= stocks / 4
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
+def test_a_frozen_towers_encoding_serves_the_update_too(workers, family):
+    run, ours, stocks = with_pictures(
+        workers, family, [[1], [7], [13], [19]], flags={"PATCHER_GRAPHS": "1"}, trains="text", max_steps=1
+    )
+    assert ours == stocks / 8  # Four rows, in generation and in the update.
+    assert GRAPHS in parts(run), reason(run)
+
+
+def train_on_old_pictures(family):
+    trainer = vision.vision_trainer(family, ((1,), (2,), (3,), (4,)), **_SAMPLING)
+    with really_sampling(trainer), mock.patch.object(training, "build_trainer", return_value=trainer):
+        return training.train(training.Scenario())
+
+
+@pytest.mark.parametrize("family", vision.FAMILIES)
+def test_pictures_on_transformers_4(workers, family):
+    skip_before_torch_2_6("the masks of models with pictures")
+    patched, stock = both(workers, OLD, train_on_old_pictures, family)
+    assert_same_run(patched, stock)
+    assert parts(patched) >= {"shared prefill", "shared pictures", "dropping finished rows"}, reason(patched)
+
+
+def sampling_with_tools(trainer):
+    really_sampling(trainer)
+    trainer.processing_class.chat_template = (
+        "{% for message in messages %}<2> {% for part in message['content'] %}"
+        "{{ '<image>' if part['type'] == 'image' else part['text'] }} {% endfor %}<1> {% endfor %}"
+        "{{ '<3>' if add_generation_prompt }}"
+    )
+    return in_a_tool_loop(trainer, turns=3)
+
+
+def test_a_tool_loop_keeps_the_cache_of_each_rows_own_picture(workers):
+    run, _, _ = with_pictures(workers, "llava", [[1], [7], [13], [19]], sampling_with_tools, max_steps=1)
+    assert TURNS in parts(run), reason(run)
+
+
+def logits_and_casts(scenario):
+    """The logits of the first generation's prefill and first decode steps, and how many weights were cast in each."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    trainer, logits, casts = training.build_trainer(scenario), [], []
+    weights = {each.data_ptr() for each in trainer.model.parameters() if each.ndim == 2}
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            casts.append(function is torch.ops.aten._to_copy.default and args[0].data_ptr() in weights)
+            return function(*args, **kwargs or {})
+
+    def draw(probabilities, num_samples):
+        if training.is_training(trainer.model):
+            logits.append((probabilities.log(), sum(casts)))
+        casts.clear()
+        return multinomial(probabilities, num_samples)
+
+    def watching(*args, **kwargs):
+        with Casts(), mock.patch.object(torch, "multinomial", draw):
+            return generate(*args, **kwargs)
+
+    multinomial, generate, trainer._generate = torch.multinomial, trainer._generate, watching
+    with mock.patch.object(training, "build_trainer", return_value=trainer):
+        return training.train(scenario), logits
+
+
+def test_under_autocast_weights_are_cast_once_to_the_same_bits(workers):
+    scenario = sampled({"bf16": True, "max_steps": 2, "generation_kwargs": {"min_new_tokens": 12}, "learning_rate": 0})
+    (patched, ours), (_, stocks) = both(workers, NEW, logits_and_casts, scenario)
+    assert "casting once" in parts(patched), reason(patched)
+    assert [casts for _, casts in ours[:4]][2:] == [0, 0]
+    assert min(casts for _, casts in stocks) > 10
+    for (actual, _), (expected, _) in zip(ours[:2], stocks, strict=False):
+        assert (actual - expected).nan_to_num().abs().max() < 0.1
+
+
+@pytest.mark.parametrize("graphs", ["0", "1"])
+@pytest.mark.parametrize("setup", [{"dtype": "bfloat16"}, {"config": {"bf16": True}}], ids=["weights", "autocast"])
+def test_rounding_in_half_precision_costs_no_part(workers, release, setup, graphs):
+    run = workers(release, True)(training.train, sampled(**setup), flags={"PATCHER_GRAPHS": graphs})
+    assert parts(run) >= EAGER | ({GRAPHS} if graphs == "1" else set()), reason(run)
+
+
+def test_lora_on_a_base_of_four_bits():
+    path = f"{ROOT}{os.pathsep}{ROOT / '.stacks' / 'bitsandbytes'}"
+    pair = {patched: Worker(NEW, patched, PYTHONPATH=path) for patched in (True, False)}
+    try:
+        patched, stock = both(lambda _, which: pair[which], NEW, train_on_four_bits, "float32", sampled())
+    finally:
+        for worker in pair.values():
+            worker.close()
+    assert_same_run(patched, stock)
+    assert parts(patched) >= EAGER, reason(patched)
+
+
+def test_the_oldest_release_has_a_cache_without_layers(forks):
+    scenario = sampled({"beta": 0.0, "max_completion_length": 40})
+    del scenario.config["generation_kwargs"]
+    patched, stock = (forks(OLDEST, each, train_with, scenario) for each in (True, False))
+    assert_same_run(patched, stock)
+    assert "shared prefill" in parts(patched), reason(patched)
+    assert "without the in-place cache" in reason(patched)

@@ -1,0 +1,201 @@
+"""What cannot be exact is left alone, part by part, and the model is as it was afterwards."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.generation.sampling import (
+    EAGER,
+    ENDS_EARLY,
+    GRAPHS,
+    TURNS,
+    assert_same_run,
+    both,
+    parts,
+    reason,
+    sampled,
+    train_with,
+    with_tools,
+)
+from tests.support import training
+from tests.support.stacks import NEW
+from tests.support.training import Scenario
+
+_ONE_STEP = {"max_steps": 1}
+
+
+def generating_with(**settings):
+    return sampled(_ONE_STEP | {"generation_kwargs": ENDS_EARLY | settings})
+
+
+def wrap_generate(trainer):
+    stock = trainer.model.generate
+    trainer.model.generate = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "expected"),
+    [
+        (generating_with(num_beams=2), "generate uses beam sample"),
+        (generating_with(cache_implementation="static"), "the cache is static"),
+        (generating_with(use_cache=False), "use_cache is off"),
+        (generating_with(guidance_scale=1.5), "guidance_scale calls the model a second time"),
+        (sampled(_ONE_STEP, customise=wrap_generate), "the model's generate was replaced"),
+        (Scenario(_ONE_STEP, source="vllm"), "vLLM generates"),
+        (Scenario(_ONE_STEP, source="tools"), "rollout_func generates"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_other_ways_to_generate_are_left_alone(train_both, scenario, expected):
+    patched, stock = train_both(NEW, scenario)
+    assert_same_run(patched, stock)
+    assert (parts(patched), reason(patched)) == (set(), expected)
+
+
+def test_it_can_be_switched_off_and_needs_no_other_feature(train_both):
+    without, stock = train_both(NEW, sampled(_ONE_STEP), PATCHER_DISABLE="generation")
+    alone, _ = train_both(NEW, sampled(_ONE_STEP), PATCHER_DISABLE="head")
+    for run in (without, alone):
+        assert_same_run(run, stock)
+    assert (parts(without), parts(alone)) == (set(), EAGER - {"reusing scores"})
+
+
+def hook_a_layer(trainer):
+    """It steers the first row."""
+
+    def steer(module, arguments, output):
+        return output + (torch.arange(len(output), device=output.device) == 0)[:, None, None]
+
+    trainer.model.model.layers[0].mlp.register_forward_hook(steer)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [
+        (sampled(_ONE_STEP, lora={"lora_dropout": 0.3}), "draws random numbers"),
+        (sampled(_ONE_STEP, model={"attention_dropout": 0.3}), "draws random numbers"),
+        (sampled(_ONE_STEP, customise=hook_a_layer), "hooks"),
+    ],
+    ids=["in LoRA", "in attention", "a hook"],
+)
+def test_with_dropout_or_hooks_every_module_gets_stocks_calls(train_both, scenario, cause):
+    patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS="1")
+    assert patched.samples == stock.samples
+    assert parts(patched) == {"the in-place cache"}
+    assert cause in reason(patched)
+
+
+def test_rotary_frequencies_that_follow_the_longest_row_keep_every_row_running(train_both):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 12}
+    patched, stock = train_both(NEW, sampled(model=rope))
+    assert_same_run(patched, stock)
+    assert parts(patched) == {"shared prefill", "the in-place cache"}
+    assert "rotary frequencies" in reason(patched)
+
+
+def test_a_model_that_reads_values_on_the_host_gets_no_graphs(train_both):
+    patched, stock = train_both(NEW, sampled(_ONE_STEP, customise=branch_on_a_value), PATCHER_GRAPHS="1")
+    assert_same_run(patched, stock)
+    assert parts(patched) == EAGER
+    assert "without graphs, since a decode step passes values between host and device" in reason(patched)
+
+
+def branch_on_a_value(trainer):
+    norm = trainer.model.model.norm
+    stock = norm.forward
+    norm.forward = lambda states: stock(states) if states.isfinite().all() else states
+
+
+def planted(target, name, fault, trainer):
+    """`fault` is given the right function, and then its arguments."""
+    import pkgutil
+
+    owner = pkgutil.resolve_name(f"replacements._generation.{target}")
+    right = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: fault(right, *args, **kwargs))
+
+
+def losing_a_key(right, old, new, window, dtype):
+    return right(old, new * 0, window, dtype)
+
+
+def all_prompts_alike(right, call):
+    return right(call)[:1] * len(call.tokens)
+
+
+def rows_mixed_up(right, cache, row, **options):
+    return right(cache, 0, **options)
+
+
+def seeing_padding(right, graph, window, slot):
+    return right(graph, window, slot) | True
+
+
+@pytest.mark.parametrize(
+    ("part", "fault"),
+    [
+        ("the in-place cache", ("cache", "_appended", losing_a_key)),
+        ("shared prefill", ("decoder_call:DecoderCall", "contents", all_prompts_alike)),
+        (TURNS, ("turns", "row_of", rows_mixed_up)),
+        (GRAPHS, ("graphs:Graph", "_mask", seeing_padding)),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_probe_finds_a_planted_fault_and_only_that_part_steps_aside(workers, part, fault):
+    arguments = with_tools(sampled(_ONE_STEP))
+    flags = {"PATCHER_GRAPHS": "1"}
+    patched = workers(NEW, True)(train_with, *arguments, functools.partial(planted, *fault), flags=flags)
+    assert_same_run(patched, workers(NEW, False)(train_with, *arguments))
+    assert f"without {part}, since it changes the model's logits" in reason(patched)
+    assert parts(patched) == (EAGER | {TURNS, GRAPHS}) - {part}
+
+
+def moving_the_weights_after_generation(trainer):
+    score = trainer.reward_funcs[0]
+
+    @torch.no_grad()
+    def reward(**arguments):
+        trainer.model.model.norm.weight.mul_(1.5)
+        return score(**arguments)
+
+    trainer.reward_funcs[0] = reward
+
+
+def test_scores_are_not_reused_once_the_weights_have_moved(workers):
+    patched, stock = both(workers, NEW, train_with, sampled(rewards="equal"), moving_the_weights_after_generation)
+    assert_same_run(patched, stock)
+
+
+def changes_left_by_an_interrupt(scenario, at_draw):
+    trainer, draws, multinomial = training.build_trainer(scenario), [], torch.multinomial
+
+    def draw(*args, **kwargs):
+        draws.extend([None] * training.is_training(trainer.model))
+        if len(draws) == at_draw:
+            raise KeyboardInterrupt
+        return multinomial(*args, **kwargs)
+
+    def state():
+        modules = trainer.model.named_modules()
+        return {(name, key) for name, each in modules for key, it in vars(each).items() if callable(it)}
+
+    before = state()
+    with (
+        mock.patch.object(torch, "multinomial", draw),
+        training.free_calls(scenario),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        trainer.train()
+    return len(draws), state() - before, {each.dtype for each in trainer.model.parameters()}
+
+
+@pytest.mark.parametrize("at_draw", [1, 5])
+def test_after_an_interrupt_the_model_is_as_stock_leaves_it(workers, at_draw):
+    scenario = generating_with(min_new_tokens=8)
+    scenario.config["bf16"] = True
+    ours, stocks = both(workers, NEW, changes_left_by_an_interrupt, scenario, at_draw, flags={"PATCHER_GRAPHS": "1"})
+    assert ours == stocks
+    assert ours[0] == at_draw
