@@ -58,8 +58,7 @@ class TowerCall:
         self._forward = forward
         self._leaves, self._structure = _pytree.tree_flatten((args, kwargs))
         tensors = [each for each in self._leaves if isinstance(each, Tensor)]
-        others = tuple(each for each in self._leaves if not isinstance(each, Tensor))
-        plain = all(isinstance(each, int | float | str | None) for each in others)
+        plain = all(isinstance(each, Tensor | int | float | str | None) for each in self._leaves)
         has_pixels = tensors and tensors[0].is_floating_point() and tensors[0].numel()
         if not (plain and has_pixels and all(each.ndim and not each.requires_grad for each in tensors)):
             raise StepAside("the vision tower's arguments are not pixels and settings")
@@ -72,7 +71,10 @@ class TowerCall:
         )
         parts = [each.split(counts) for each, counts in zip(tensors, self.counts, strict=True)]
         self.pictures = list(zip(*parts, strict=True))
-        self.settings = len(args), tuple(kwargs), others
+        # A model may hand its decoder's `use_cache` to the tower too, in the update and not in generation.
+        own = {name: value for name, value in kwargs.items() if name != "use_cache"}
+        leaves = _pytree.tree_leaves((args, own))
+        self.settings = len(args), tuple(own), tuple(each for each in leaves if not isinstance(each, Tensor))
 
     def whole(self, pictures: Sequence[Sequence[Tensor]]) -> Encoding:
         tensors = [torch.cat(parts) for parts in zip(*pictures, strict=True)]

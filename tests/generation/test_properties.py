@@ -32,7 +32,7 @@ _SAMPLING = st.fixed_dictionaries(
 def test_any_settings_draw_stocks_tokens(train_both, config, eagerness, longest, window, graphs, seed):
     config |= {"generation_kwargs": {"sequence_bias": [[[EOS], eagerness]]}}
     model = {"family": "mistral", "model": {"sliding_window": window}}
-    scenario = sampled(config, prompt_lengths=(1, longest), seed=seed, rewards="distinct", **model)
+    scenario = sampled(config, prompt_lengths=(1, longest), seed=seed, **model)
     patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
     assert "shared prefill" in parts(patched)

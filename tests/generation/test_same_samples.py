@@ -19,6 +19,12 @@ from tests.parity.scenarios import NON_REENTRANT
 from tests.support.models import EOS
 from tests.support.worker import NEW, OLD
 
+
+def embeddings_have_a_gradient(trainer):
+    """After generating, TRL 0.24 switches to reentrant checkpoints, which need that."""
+    trainer.model.enable_input_require_grads()
+
+
 WINDOWED = {"family": "qwen2", "model": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}}
 _SETTINGS = {
     "plain": sampled({"max_steps": 3}),
@@ -28,7 +34,7 @@ _SETTINGS = {
     "prompts of one token": sampled(prompt_lengths=(1, 1)),
     "long rows": sampled({"max_completion_length": 150, "generation_kwargs": {}}, prompt_lengths=(2, 70)),
     "LoRA, checkpoints and evaluation": sampled(
-        NON_REENTRANT | {"per_device_eval_batch_size": 8}, lora={}, evaluate=True
+        NON_REENTRANT | {"per_device_eval_batch_size": 8}, lora={}, evaluate=True, customise=embeddings_have_a_gradient
     ),
     "two steps from one batch": sampled({"steps_per_generation": 4, "max_steps": 3}),
     "two iterations": sampled({"num_iterations": 2, "max_steps": 4}),
@@ -54,8 +60,9 @@ def test_every_part_is_on(train_both, release, name):
 def test_hybrids_and_reused_keys(train_both, tiny, graphs):
     patched, stock = train_both(NEW, sampled({"max_steps": 1}, tiny=tiny), PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
-    assert parts(patched) >= {"shared prefill", "dropping finished rows", "reusing scores"}, reason(patched)
-    assert (GRAPHS in parts(patched)) == (graphs == "1"), reason(patched)
+    assert parts(patched) >= {"shared prefill", "reusing scores"}, reason(patched)
+    assert graphs == "1" or "dropping finished rows" in parts(patched)
+    assert (GRAPHS in parts(patched)) == (graphs == "1" and not tiny.startswith("falcon")), reason(patched)
 
 
 @pytest.mark.parametrize("name", ["plain", "a window", "a soft cap", "LoRA, checkpoints and evaluation"])

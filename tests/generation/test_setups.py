@@ -51,15 +51,23 @@ def with_pictures(workers, family, pictures, change=really_sampling, flags=None,
 @pytest.mark.parametrize("family", processors.FAMILIES)
 def test_rows_with_none_one_or_several_pictures(workers, family):
     """The first two prompts have one text."""
-    run, ours, stocks = with_pictures(workers, family, [[1, 2], [3], [], [4, 2, 5]], tied=[1])
+    run, ours, stocks = with_pictures(
+        workers,
+        family,
+        [[1, 2], [3], [], [4, 2, 5]],
+        tied=[1],
+        per_device_train_batch_size=16,
+        gradient_accumulation_steps=1,
+    )
     assert parts(run) >= EAGER | {"shared pictures"}, reason(run)
     assert 0 < ours <= stocks / 4
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
 def test_a_frozen_towers_encoding_serves_the_update_too(workers, family):
+    settings = {"trains": "text", "max_steps": 1, "generation_kwargs": {}}
     run, ours, stocks = with_pictures(
-        workers, family, [[1], [7], [13], [19]], flags={"PATCHER_GRAPHS": "1"}, trains="text", max_steps=1
+        workers, family, [[1], [7], [13], [19]], flags={"PATCHER_GRAPHS": "1"}, **settings
     )
     assert ours == stocks / 8  # Four rows, in generation and in the update.
     assert GRAPHS in parts(run), reason(run)
@@ -83,14 +91,17 @@ def sampling_with_tools(trainer):
     really_sampling(trainer)
     trainer.processing_class.chat_template = (
         "{% for message in messages %}<2> {% for part in message['content'] %}"
-        "{{ '<image>' if part['type'] == 'image' else part['text'] }} {% endfor %}<1> {% endfor %}"
+        "{{ '<start><image><end>' if part['type'] == 'image' else part['text'] }} {% endfor %}<1> {% endfor %}"
         "{{ '<3>' if add_generation_prompt }}"
     )
+    images = trainer.processing_class.image_processor
+    preprocess = images.preprocess  # TRL's loop needs tensors, which only the torchvision processors give unasked.
+    images.preprocess = lambda *args, **kwargs: preprocess(*args, **kwargs | {"return_tensors": "pt"})
     return in_a_tool_loop(trainer, turns=3)
 
 
 def test_a_tool_loop_keeps_the_cache_of_each_rows_own_picture(workers):
-    run, _, _ = with_pictures(workers, "llava", [[1], [7], [13], [19]], sampling_with_tools, max_steps=1)
+    run, _, _ = with_pictures(workers, "qwen2_5_vl", [[1], [7], [13], [19]], sampling_with_tools, max_steps=1)
     assert TURNS in parts(run), reason(run)
 
 

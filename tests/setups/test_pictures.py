@@ -44,7 +44,7 @@ def train_on_pictures(family, pictures, change=None, **settings):
     forward = first.forward
 
     def counted(values):  # A hook would keep the probes from using NaN.
-        pixels[torch.is_grad_enabled()] += values.numel() * first.training
+        pixels[torch.is_grad_enabled()] += values.numel() * training.is_training(trainer.model)
         return forward(values)
 
     first.forward = counted
