@@ -138,6 +138,17 @@ def _tool_loop(trainer, turns):
     return calling_tools(trainer, turns, lambda ids: " ".join(WORDS[: 10 + sum(ids) % 17] * 2))
 
 
+def _warm_up(trainer, device, *, samples):
+    with contextlib.ExitStack() as briefly:
+        if device == "cpu":
+            briefly.enter_context(mock.patch.object(trainer.args, "max_steps", 1))
+        if device == "cpu" and samples:  # A whole step would take stock TRL minutes.
+            short = trainer.train_dataset.map(lambda row: {"prompt": row["prompt"][-200:]})
+            briefly.enter_context(mock.patch.object(trainer, "train_dataset", short))
+            briefly.enter_context(mock.patch.object(trainer.generation_config, "max_new_tokens", 4))
+        trainer.train()
+
+
 def _measured_training(trainer, setting, count_operators, turn):
     from transformers import TrainerCallback
 
@@ -179,9 +190,7 @@ def train(who, setting, count_operators, turn=None):
         generation = watching_generation(trainer) if workload.generated_tokens else None
         with _tool_loop(trainer, workload.turns):
             if setting.warm_up:
-                steps = 1 if setting.device == "cpu" else trainer.args.max_steps
-                with mock.patch.object(trainer.args, "max_steps", steps):
-                    trainer.train()
+                _warm_up(trainer, setting.device, samples=bool(generation))
                 if generation:
                     generation.clear()
             with turn or contextlib.nullcontext():

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replacements._generation import cache, graphs, replay, sampling, turns, weights
+from replacements._generation import adapters, cache, graphs, replay, sampling, turns, weights
 from replacements._generation.decoder_call import DecoderCall, decoder_of, tensors_in
-from replacements._generation.parts import Part, Parts, Reasons
+from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._model.inspected import Inspected, without_adapters
 from replacements._model.swap import swapped
 from replacements._scoring.samples import Samples
@@ -24,6 +24,8 @@ from replacements._step_aside import StepAside, why_not
 _FINISHED_SHARE, _FINISHED_SHARE_UNDER_GRAPHS = 1 / 16, 1 / 2
 # The share of tokens that a typical step generates in rows without a gradient.
 _IDLE_SHARE = 1 / 4
+# Writing in place takes two more operators for each tensor. Copying costs as much at this many calls' worth of tokens.
+_CACHE_WORTH_WRITING_IN_PLACE = 4
 _Forward = Callable[..., Any]
 
 
@@ -129,7 +131,7 @@ class Decoding:
     def _prefill(self, forward: _Forward, call: DecoderCall) -> Any:
         count, self._width = call.tokens.shape
         self._running, self._length, self._cache = list(range(count)), self._width, call.cache
-        self._off(why_not(call.require_known), *set(Part) - {Part.WEIGHTS, Part.CACHE})
+        self._off(why_not(call.require_known), *set(Part) - KEEP_EVERY_CALL)
         if self._parts & {Part.TURNS, Part.SCORES}:
             self._prepare_to_remember(call)
         if Part.TURNS in self._parts and self._memory.kept and (output := self._next_turn(forward, call)) is not None:
@@ -188,7 +190,12 @@ class Decoding:
             None if call.tokens.size(1) == 1 else "the model decodes without its cache"
         )
         self._off(reason, Part.FINISHED_ROWS, Part.GRAPHS)
-        if Part.CACHE in self._parts:
+        if Part.ADAPTERS in self._parts and (calls := adapters.plain_lora_layers(self._inspected.modules)):
+            with self._trying(Part.ADAPTERS):
+                self._undo.enter_context(adapters.called_directly(calls))
+                self.ran.add(Part.ADAPTERS)
+        is_large = len(call.tokens) * self._max_length >= _CACHE_WORTH_WRITING_IN_PLACE * self._call_cost
+        if Part.CACHE in self._parts and is_large:
             with self._trying(Part.CACHE):
                 dtype = cache.stored_dtype(self._inspected.attention, device)
                 self._undo.enter_context(cache.written_in_place(self._cache, dtype))

@@ -5,6 +5,7 @@ from enum import Enum
 
 class Part(Enum):
     WEIGHTS = "casting once"
+    ADAPTERS = "direct LoRA calls"
     CACHE = "the in-place cache"
     PREFILL = "shared prefill"
     PICTURES = "shared pictures"
@@ -18,5 +19,5 @@ Parts = frozenset[Part]
 Reasons = dict[Part, str]
 """Why each of some parts is off."""
 
-KEEP_EVERY_CALL: Parts = frozenset({Part.WEIGHTS, Part.CACHE})
+KEEP_EVERY_CALL: Parts = frozenset({Part.WEIGHTS, Part.ADAPTERS, Part.CACHE})
 """With these alone, each module gets the very calls that it would get without us."""

@@ -56,7 +56,7 @@ def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -
 
 
 def _eager_parts(with_turns: bool) -> Parts:
-    return frozenset({Part.WEIGHTS, Part.CACHE, Part.PREFILL, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns})
+    return frozenset({*KEEP_EVERY_CALL, Part.PREFILL, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns})
 
 
 class _Probe:
@@ -92,7 +92,7 @@ class _Probe:
             reasons, parts = dict.fromkeys(set(Part) - KEEP_EVERY_CALL, reason), KEEP_EVERY_CALL
         elif not max(probe._gaps_alone) <= probe._tolerance:
             reasons[Part.SCORES] = "the model's logits in generate are not those of the row alone"
-        if failure(lambda: probe.require_same(parts, *parts - {Part.WEIGHTS, Part.CACHE})):
+        if failure(lambda: probe.require_same(parts, *parts - KEEP_EVERY_CALL)):
             for part in (each for each in Part if each in parts):  # In one order on all ranks.
                 if reason := failure(lambda: probe.require_same(frozenset({part}), part)):  # noqa: B023
                     reasons[part] = reason
@@ -107,7 +107,7 @@ class _Probe:
             return decodings[-1]
 
         gaps = self._gaps(self._generate(decoding).logits, self._stock.logits)
-        for part in set(must_run) - {Part.WEIGHTS}.union(*(each.ran for each in decodings)):
+        for part in set(must_run) - {Part.WEIGHTS, Part.ADAPTERS}.union(*(each.ran for each in decodings)):
             reasons = (each.reasons[part] for each in decodings if part in each.reasons)
             raise StepAside(next(reasons, "the model's generate does not reach its decoder as we expect"))
         refuse(None if max(gaps) <= self._tolerance else "it changes the model's logits")
