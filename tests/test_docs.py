@@ -36,7 +36,7 @@ def run_examples(page):
     wrong, names = [], {"patcher": patcher}
     sessions = [code for code in blocks(page, "python") if code.startswith(">>>")]
     if sessions:
-        _, printed = observe(Scenario(config={"max_steps": 1, "beta": 0.1}, lora={}))
+        _, printed = observe(Scenario(config={"max_steps": 1, "beta": 0.1}, lora={}, source="model"))
         wrong += [text for text in blocks(page, "text") if text.startswith("grpo-") and text.splitlines() != printed]
     for code in blocks(page, "python"):
         if code in sessions:

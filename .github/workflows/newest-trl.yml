@@ -24,7 +24,7 @@ jobs:
       - run: .venv/bin/grpo-patcher doctor
       - run: .venv/bin/grpo-patcher diff
       - name: Compare with stock TRL, with LoRA
-        run: .venv/bin/grpo-patcher verify "$MODEL" | tee report.txt
+        run: .venv/bin/grpo-patcher verify "$MODEL" --generate | tee report.txt
         shell: bash
       - name: Require every feature to have run
         run: if grep -E '^  [a-z]+ +off' report.txt; then exit 1; fi

@@ -34,7 +34,7 @@ def _direct(layer: Any) -> "_Direct | None":
     inner.insert(0, layer._modules["base_layer"])
     if any(each is None or any(map(vars(each).get, HOOKS)) for each in inner):
         return None
-    return _Direct(inner, layer.scaling[names[0]])
+    return _Direct(inner, names[0])
 
 
 def called_directly(calls: _Calls) -> AbstractContextManager[None]:
@@ -55,8 +55,8 @@ def _require_pefts_formula(layer: Any, direct: "_Direct") -> None:
 class _Direct:
     """The very operators that peft launches, so the result has the same bits."""
 
-    def __init__(self, inner: list[Any], scaling: float) -> None:
-        self.inner, self._scaling = inner, scaling
+    def __init__(self, inner: list[Any], adapter: str) -> None:
+        self.inner, self._adapter = inner, adapter
 
     def __call__(self, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
@@ -64,5 +64,5 @@ class _Direct:
         base, dropout, down, up = self.inner
         plain, dtype = base.forward(x), down.weight.dtype
         low_rank = down.forward(dropout.forward(x if x.dtype == dtype else x.to(dtype)))
-        adapted = plain + up.forward(low_rank) * self._scaling
+        adapted = plain + up.forward(low_rank) * layer.scaling[self._adapter]
         return adapted if adapted.dtype == plain.dtype else adapted.to(plain.dtype)

@@ -94,7 +94,10 @@ def test_the_line_says_what_stepped_aside_and_is_easy_to_redirect_or_silence(for
     seen, handled = forks(NEW, True, under_each_setting)
     lines = {name: printed for name, (_, printed) in seen.items() if printed}
     assert list(lines) == ["default", "head"]
-    assert lines["default"][0].endswith("sharing, batching, merging. Off: skipping (the KL penalty trains every row).")
+    assert lines["default"][0].endswith(
+        "sharing, batching, merging. Off: skipping (the KL penalty trains every row); "
+        "generation (the model's generate was replaced)."
+    )
     assert "On: nothing. Off: head" in lines["head"][0]
     assert handled == [f"patcher INFO {lines['default'][0]}"]
 

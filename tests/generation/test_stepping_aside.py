@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.generation.sampling import (
+    DIRECT,
     EAGER,
     ENDS_EARLY,
     GRAPHS,
@@ -29,6 +30,12 @@ _ONE_STEP = {"max_steps": 1}
 
 def generating_with(**settings):
     return sampled(_ONE_STEP | {"generation_kwargs": ENDS_EARLY | settings})
+
+
+def test_a_small_cache_is_copied_since_that_takes_fewer_operators(train_both):
+    patched, stock = train_both(NEW, sampled(_ONE_STEP, calls_are_free=False))
+    assert_same_run(patched, stock)
+    assert parts(patched) == {"shared prefill", "dropping finished rows"}
 
 
 def wrap_generate(trainer):
@@ -84,7 +91,7 @@ def hook_a_layer(trainer):
 def test_with_dropout_or_hooks_every_module_gets_stocks_calls(train_both, scenario, cause):
     patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS="1")
     assert patched.samples == stock.samples
-    assert parts(patched) == {"the in-place cache"}
+    assert parts(patched) == {"the in-place cache", *[DIRECT] * (scenario.lora is not None)}
     assert cause in reason(patched)
 
 

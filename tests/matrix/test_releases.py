@@ -22,6 +22,7 @@ KINDS = {
     "1.20.0": "a fused head",
 }
 _EDITED = {"__init__", "compute_loss", "_compute_loss", "_prepare_inputs", "training_step", "_full_logits_logps"}
+_EDITED |= {"_generate", "_generate_single_turn", "_generate_and_score_completions"}
 _EDITED |= {"_get_per_token_logps", "_get_per_token_logps_and_entropies"}
 
 
