@@ -25,7 +25,7 @@ def _is_transformers(value: object, names: tuple[str, ...]) -> bool:
 def require_known_layers(cache: Any) -> None:
     """Raises StepAside unless each layer holds only keys, values and recurrent states, in transformers' own way."""
     known = _is_transformers(cache, ("DynamicCache",)) and hasattr(cache, "layers")
-    refuse(None if known else f"the model's {type(cache).__name__} is not made of layers that we know")
+    refuse(None if known else "the model's cache is not made of layers that we know")
     other = next((each for each in cache.layers if not _is_transformers(each, _OWNERS_OF_KEYS + _WITHOUT_KEYS)), None)
     refuse(None if other is None else f"the model's cache has a {type(other).__name__}")
 
@@ -48,23 +48,27 @@ def stored_dtype(attention: str, device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if casts else None
 
 
-def written_in_place(cache: Any, dtype: torch.dtype | None) -> AbstractContextManager[None]:
-    """For a cache that has been prefilled."""
+def written_in_place(cache: Any, dtype: torch.dtype | None, steps: int) -> AbstractContextManager[None]:
+    """For a cache that has been prefilled, and gets at most `steps` more tokens."""
     layers = attention_layers(cache)
-    refuse(None if layers else f"the model's {type(cache).__name__} has no layer of keys that we know")
-    return swapped("update", [(layer, functools.partial(_update, layer, dtype)) for layer in layers])
+    refuse(None if layers else "the model's cache has no layer of keys that we know")
+    return swapped(
+        "update", [(layer, functools.partial(_update, layer, dtype, min(steps, _SPARE_TOKENS))) for layer in layers]
+    )
 
 
-def _update(layer: Any, dtype: torch.dtype | None, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
+def _update(layer: Any, dtype: torch.dtype | None, spare: int, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
     window = window_of(layer)
     if window is not None:
         layer.cumulative_length += keys.size(2)
-    keys, layer.keys = _appended(layer.keys, keys, window, dtype)
-    values, layer.values = _appended(layer.values, values, window, dtype)
+    keys, layer.keys = _appended(layer.keys, keys, window, dtype, spare)
+    values, layer.values = _appended(layer.values, values, window, dtype, spare)
     return keys, values
 
 
-def _appended(old: Tensor, new: Tensor, window: int | None, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+def _appended(
+    old: Tensor, new: Tensor, window: int | None, dtype: torch.dtype | None, spare: int
+) -> tuple[Tensor, Tensor]:
     """What attention reads now, and what the layer keeps.
 
     The kept view carries its buffer. So whatever replaces it, such as `reorder_cache`, also frees the buffer.
@@ -72,7 +76,7 @@ def _appended(old: Tensor, new: Tensor, window: int | None, dtype: torch.dtype |
     length, added = old.size(2), new.size(2)
     buffer, end = vars(old).get(_ROOM, (old, length))
     if end + added > buffer.size(2):
-        shape = (*old.shape[:2], length + added + _SPARE_TOKENS, old.size(3))
+        shape = (*old.shape[:2], length + max(added, spare), old.size(3))
         buffer, end = old.new_empty(shape, dtype=dtype or old.dtype), length
         buffer.narrow(2, 0, length).copy_(old)
     buffer.narrow(2, end, added).copy_(new)

@@ -81,22 +81,22 @@ class DecoderCall(NamedTuple):
         refuse(None if plain and (self.attended is None or self.attended.ndim == 2) else "the mask is not a tensor")
 
     def rows(self, index: Tensor) -> "DecoderCall":
-        count = len(self.tokens)
-
-        def taken(name: str, value: Any) -> Any:
-            if name == _PICTURE_FEATURES and value is not None:
-                marked = self.arguments[_PICTURE_TOKENS]
-                entries = (marked.flatten().cumsum(0) - 1).view_as(marked)[index][marked[index]]
-                return [each[entries] for each in value]
-            if isinstance(value, dict) and name == MASK:
-                return {kind: taken(name, each) for kind, each in value.items()}
-            if not isinstance(value, Tensor) or name not in _KNOWN or name == _BY_COLUMN:
-                return value
-            axis = -2 if name == POSITIONS else 0  # Positions may have several axes in front.
-            return value.index_select(axis, index.to(value.device)) if value.size(axis) == count else value
-
         outer = {name: self.outer.get(name) for name in ("input_ids", MASK, *TOKEN_TYPES)}
-        return DecoderCall(*({name: taken(name, it) for name, it in each.items()} for each in (self.arguments, outer)))
+        return DecoderCall(
+            *({name: self._rows_of(name, it, index) for name, it in each.items()} for each in (self.arguments, outer))
+        )
+
+    def _rows_of(self, name: str, value: Any, index: Tensor) -> Any:
+        if name == _PICTURE_FEATURES and value is not None:
+            marked = self.arguments[_PICTURE_TOKENS]
+            entries = (marked.flatten().cumsum(0) - 1).view_as(marked)[index][marked[index]]
+            return [each[entries] for each in value]
+        if isinstance(value, dict) and name == MASK:
+            return {kind: self._rows_of(name, each, index) for kind, each in value.items()}
+        if not isinstance(value, Tensor) or name not in _KNOWN or name == _BY_COLUMN:
+            return value
+        axis = -2 if name == POSITIONS else 0  # Positions may have several axes in front.
+        return value.index_select(axis, index.to(value.device)) if value.size(axis) == len(self.tokens) else value
 
     def last_columns(self, count: int) -> "DecoderCall":
         """For a cache that holds the others. No picture's token may be among them."""

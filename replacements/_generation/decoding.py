@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -24,13 +23,14 @@ from replacements._step_aside import StepAside, why_not
 _FINISHED_SHARE, _FINISHED_SHARE_UNDER_GRAPHS = 1 / 16, 1 / 2
 # The share of tokens that a typical step generates in rows without a gradient.
 _IDLE_SHARE = 1 / 4
-# Writing in place takes two more operators for each tensor. Copying costs as much at this many calls' worth of tokens.
-_CACHE_WORTH_WRITING_IN_PLACE = 4
+# Writing in place and dropping rows add operators. That pays once the cache holds this many calls' worth of tokens.
+_LARGE_CACHE = 4
+_TOO_SMALL = "the batch is too small for that to pay"
 _Forward = Callable[..., Any]
 
 
 @dataclass
-class Memory:
+class Carryover:
     """What outlives one `generate`."""
 
     kept: list[turns.Kept] = field(default_factory=list)
@@ -39,14 +39,14 @@ class Memory:
 
 class Decoding:
     def __init__(
-        self, inspected: Inspected, parts: Parts, memory: Memory, call_cost: float, *, strict: bool = False
+        self, inspected: Inspected, parts: Parts, memory: Carryover, call_cost: float, *, strict: bool = False
     ) -> None:
         """`call_cost` is the host's time for a call, in tokens. `strict` is for probes."""
         self._inspected, self._parts, self._memory = inspected, set(parts), memory
         self._call_cost, self._strict = call_cost, strict
         self.ran: set[Part] = set()
         self.reasons: Reasons = {}
-        self.work: Counter[str] = Counter()
+        self.tokens_saved = 0
         self._undo = ExitStack()
         self._outer: dict[str, Any] = {}
         self._cache: Any = None
@@ -62,6 +62,7 @@ class Decoding:
         """For each row of the batch, its place among those that ran. Both are None while all run, in order."""
         self._logits: Tensor | None = None
         self._graph: graphs.Graph | None = None
+        self._has_tried_a_graph = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -72,7 +73,7 @@ class Decoding:
                 with self._undo:
                     yield
             finally:
-                device = self._outer["input_ids"].device if Part.GRAPHS in self.ran else None
+                device = self._outer["input_ids"].device if self._has_tried_a_graph else None
                 self._graph = self._cache = self._logits = None
                 self._outer, self._embeddings = {}, []
                 if device is not None:
@@ -96,8 +97,7 @@ class Decoding:
         self._max_length, traits = max_length, self._inspected.traits
         self._off(why_not(lambda: sampling.require_plain(config)), *Part)
         self._off(None if pads_finished_rows else "no end token is set", Part.FINISHED_ROWS)
-        follows_batch = traits._replace(why_batch_stays=None).depends_on_padding(max_length)
-        self._off(follows_batch, Part.FINISHED_ROWS, Part.TURNS, Part.SCORES, Part.GRAPHS)
+        self._off(traits.depends_on_longest_row(max_length), Part.FINISHED_ROWS, Part.TURNS, Part.SCORES, Part.GRAPHS)
         self._off(traits.depends_on_packed_index(max_length), Part.TURNS, Part.SCORES, Part.GRAPHS)
 
     def _model(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
@@ -125,13 +125,14 @@ class Decoding:
         call = call if self._chosen is None else call.rows(self._chosen)
         output = self._replayed(forward, call) if Part.GRAPHS in self._parts else None
         self._length += 1
-        self.work["saved"] += (len(self._outer["input_ids"]) - len(call.tokens)) * call.tokens.size(1)
+        self.tokens_saved += (len(self._outer["input_ids"]) - len(call.tokens)) * call.tokens.size(1)
         return forward(**call.arguments) if output is None else output
 
     def _prefill(self, forward: _Forward, call: DecoderCall) -> Any:
         count, self._width = call.tokens.shape
         self._running, self._length, self._cache = list(range(count)), self._width, call.cache
         self._off(why_not(call.require_known), *set(Part) - KEEP_EVERY_CALL)
+        self._give_up_what_cannot_pay(count * self._max_length)
         if self._parts & {Part.TURNS, Part.SCORES}:
             self._prepare_to_remember(call)
         if Part.TURNS in self._parts and self._memory.kept and (output := self._next_turn(forward, call)) is not None:
@@ -148,16 +149,17 @@ class Decoding:
         output = forward(**call.rows(firsts).arguments)
         self._cache.reorder_cache(self._spread)
         self.ran.add(Part.PREFILL)
-        self.work["saved"] += (count - len(places)) * self._width
+        self.tokens_saved += (count - len(places)) * self._width
         return output
 
+    def _give_up_what_cannot_pay(self, tokens: int) -> None:
+        """Each of these parts costs the host some time. `tokens` is the most that the batch can grow to."""
+        shares = {Part.TURNS: 1, Part.SCORES: _IDLE_SHARE} | dict.fromkeys(
+            (Part.CACHE, Part.FINISHED_ROWS), 1 / _LARGE_CACHE
+        )
+        self._off(_TOO_SMALL, *(part for part, share in shares.items() if share * tokens < self._call_cost))
+
     def _prepare_to_remember(self, call: DecoderCall) -> None:
-        """What is remembered has to save more than a call's host time."""
-        count = len(call.tokens)
-        if _IDLE_SHARE * count * self._max_length < self._call_cost:
-            self._parts.discard(Part.SCORES)
-        if count * self._max_length < self._call_cost:
-            self._parts.discard(Part.TURNS)
         self._prompts = call.attended_tokens()
         if Part.TURNS in self._parts:
             self._embeddings = [turns.prompt_embeddings(call, at, len(row)) for at, row in enumerate(self._prompts)]
@@ -173,7 +175,7 @@ class Decoding:
             return None
         self._run_only(done.rows, call.tokens)
         self.ran.add(Part.TURNS)
-        self.work["saved"] += call.tokens.numel() - done.tokens
+        self.tokens_saved += call.tokens.numel() - done.tokens
         return done.output
 
     def _run_only(self, rows: list[int], tokens: Tensor) -> None:
@@ -194,11 +196,10 @@ class Decoding:
             with self._trying(Part.ADAPTERS):
                 self._undo.enter_context(adapters.called_directly(calls))
                 self.ran.add(Part.ADAPTERS)
-        is_large = len(call.tokens) * self._max_length >= _CACHE_WORTH_WRITING_IN_PLACE * self._call_cost
-        if Part.CACHE in self._parts and is_large:
+        if Part.CACHE in self._parts:
             with self._trying(Part.CACHE):
                 dtype = cache.stored_dtype(self._inspected.attention, device)
-                self._undo.enter_context(cache.written_in_place(self._cache, dtype))
+                self._undo.enter_context(cache.written_in_place(self._cache, dtype, self._max_length - self._length))
                 self.ran.add(Part.CACHE)
         if Part.WEIGHTS in self._parts and (layers := weights.layers_to_cast(self._inspected, device)):
             held = tensors_in(
@@ -228,7 +229,7 @@ class Decoding:
         remaining = self._max_length - 1 - self._length
         with self._trying(Part.GRAPHS):
             if self._graph is None and remaining >= graphs.FEWEST_STEPS:
-                attention = self._inspected.attention
+                attention, self._has_tried_a_graph = self._inspected.attention, True
                 self._graph = graphs.Graph(forward, call, attention, self._length, remaining, strict=self._strict)
             output = self._graph(call) if self._graph else None
             self.ran |= {Part.GRAPHS} if self._graph and self._graph.is_replaying else set()
@@ -248,7 +249,7 @@ class Decoding:
         if samples is not None and self._logits is not None:
             samples.add_step(self._logits[:, -1], sequences[:, -1])
             self._logits = None
-        # transformers is about to wait for `done` itself, so this adds no wait.
+        # transformers is about to wait for `done` itself, except on mps.
         finished = [row for row, is_done in enumerate(done.tolist()) if is_done and row not in self._ends]
         self._ends |= dict.fromkeys(finished, sequences.size(1) - self._width)
         all_done = len(self._ends) == len(sequences)

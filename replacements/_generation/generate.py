@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from patcher import _status
 from replacements._distributed.agreement import agreed
 from replacements._generation import pictures, probe, sampling
-from replacements._generation.decoding import Decoding, Memory
+from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._model import traits
 from replacements._model.inspected import Inspected, inspect_without_probes
@@ -26,6 +26,11 @@ class Choice(NamedTuple):
     parts: Parts
     reasons: Reasons
 
+    def without(self, part: Part, reason: str | None = None) -> "Choice":
+        """A part that has no use here needs no reason, and the status leaves it out."""
+        others = {each: why for each, why in self.reasons.items() if each is not part}
+        return Choice(self.inspected, self.parts - {part}, others | ({part: reason} if reason else {}))
+
 
 def choose(model: nn.Module, device: torch.device, owner: Hashable, wanted: Parts) -> Choice:
     """Raises StepAside if `generate` has to run as it is. With sharded weights, all ranks have to call it."""
@@ -33,8 +38,7 @@ def choose(model: nn.Module, device: torch.device, owner: Hashable, wanted: Part
     modules = inspected.modules
 
     def check() -> None:
-        compiled = modules.having("_compiled_call_impl") or any("_orig_mod" in each._modules for each in modules.all)
-        refuse("the model is compiled with torch.compile" if compiled else None)
+        refuse("the model is compiled with torch.compile" if traits.is_compiled(modules) else None)
         refuse("prompt learning puts its own tokens into the cache" if traits.learns_a_prompt(modules) else None)
         refuse("activated LoRA follows each row by its number" if traits.has_activated_lora(model) else None)
 
@@ -69,7 +73,7 @@ def run(
     call: Callable[[], Tensor],
     choice: Choice,
     device: torch.device,
-    memory: Memory,
+    memory: Carryover,
     seen: PictureMemory,
     report: Report,
 ) -> tuple[Tensor, int]:
@@ -78,13 +82,13 @@ def run(
     decoding = Decoding(inspected, parts - {Part.PICTURES}, memory, call_cost(inspected, device))
     with ExitStack() as changes:
         if Part.PICTURES in parts:
-            changes.enter_context(pictures.each_picture_once(inspected, seen, decoding.ran, decoding.reasons))
+            changes.enter_context(pictures.shared(inspected, seen, decoding.ran, decoding.reasons))
         changes.enter_context(decoding.active())
         sequences = call()
     report.ran |= decoding.ran
     report.reasons |= reasons | decoding.reasons
     report.publish()
-    return sequences, decoding.work["saved"]
+    return sequences, decoding.tokens_saved
 
 
 def require_plain_call(model: nn.Module, config: Any) -> None:

@@ -105,7 +105,10 @@ class Graph:
         elif self._taken:
             self._output, self._replay = replay.captured(functools.partial(self._run, call), self._device)
         else:
-            with replay.warming_up(self._device), replay.staying_on_device() if self._strict else nullcontext():
+            with (
+                replay.warming_up(self._device),
+                replay.staying_on_device(self._device) if self._strict else nullcontext(),
+            ):
                 self._output = self._run(call)
         self._taken += 1
         return self._output

@@ -11,7 +11,7 @@ class Part(Enum):
     PICTURES = "shared pictures"
     FINISHED_ROWS = "dropping finished rows"
     TURNS = "the cache between turns"
-    SCORES = "reusing scores"
+    SCORES = "keeping scores"
     GRAPHS = "graphs"
 
 

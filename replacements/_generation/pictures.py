@@ -19,7 +19,7 @@ from replacements._step_aside import refuse, why_not
 
 
 @contextmanager
-def each_picture_once(inspected: Inspected, memory: PictureMemory, ran: set[Part], reasons: Reasons) -> Iterator[None]:
+def shared(inspected: Inspected, memory: PictureMemory, ran: set[Part], reasons: Reasons) -> Iterator[None]:
     """A tower is probed at its first call: only the model knows how to get there from the processor's output."""
 
     def encode(number: int, plain: Callable[..., Any], once: OnDistinctPictures, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from replacements._distributed.agreement import agreed
 from replacements._generation import graphs
-from replacements._generation.decoding import Decoding, Memory
+from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._model.inspected import Inspected, without_adapters
 from replacements._model.noise import changed_statistic, random_streams, statistics_of
@@ -100,7 +100,7 @@ class _Probe:
         return reasons
 
     def require_same(self, parts: Parts, *must_run: Part) -> None:
-        memory, decodings = Memory(), []
+        memory, decodings = Carryover(), []
 
         def decoding() -> Decoding:
             decodings.append(Decoding(self._inspected, parts, memory, _CALL_COST, strict=True))
@@ -173,7 +173,7 @@ class _Probe:
                     return torch.full_like(scores, -torch.inf).scatter(1, forced[:, len(steps) - 1, None], 0)
 
                 ends = {"eos_token_id": self._end, "pad_token_id": self._pad, "max_new_tokens": forced.size(1)}
-                config = GenerationConfig(do_sample=True, disable_compile=True, **ends)
+                config = GenerationConfig(do_sample=True, num_beams=1, use_cache=True, disable_compile=True, **ends)
                 steps.clear()
                 with decoding().active() if decoding else ExitStack():
                     model.generate(**inputs, generation_config=config, logits_processor=LogitsProcessorList([force]))

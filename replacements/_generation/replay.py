@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +48,7 @@ def captured(run: Callable[[], _Result], device: torch.device) -> tuple[_Result,
         with Recording() as recording:
             return run(), recording.replay
     graph = torch.cuda.CUDAGraph()
+    torch.cuda.empty_cache()  # During a capture the allocator cannot give back what the update left it.
     torch.clear_autocast_cache()  # The graph must not read a cast weight that autocast is about to free.
     try:
         with warming_up(device):
@@ -95,7 +96,7 @@ class Recording(TorchDispatchMode):
 
 
 @contextmanager
-def staying_on_device() -> Iterator[None]:
+def staying_on_device(device: torch.device) -> Iterator[None]:
     """Raises StepAside afterwards if values passed between host and device. A capture would fail, or freeze them."""
     found: list[str] = []
 
@@ -116,7 +117,17 @@ def staying_on_device() -> Iterator[None]:
             found.extend([name] * (name in _READS or (uploads and not isinstance(args[-1], Tensor))))
             return function(*args, **(kwargs or {}))
 
-    with Operators(), Functions():  # type: ignore[no-untyped-call]
+    with Operators(), Functions(), _waits_are_errors(device):  # type: ignore[no-untyped-call]
         yield
     if found:
         raise StepAside(f"a decode step passes values between host and device, in {found[0]}")
+
+
+@contextmanager
+def _waits_are_errors(device: torch.device) -> Iterator[None]:
+    """This finds those inside an operator too, before a capture fails, which torch may not recover from."""
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode("error")
+        yield

@@ -54,12 +54,13 @@ class Continued(NamedTuple):
 
 
 def row_of(cache: Any, row: int, *, as_views: bool) -> list[Any]:
-    """Without `as_views`, decoding may go on in the cache."""
+    """Views of keys would keep a buffer alive that decoding may replace. A step overwrites states in place."""
 
-    def taken(tensors: Sequence[Tensor]) -> Tensor:
-        return tensors[0][row : row + 1] if as_views else tensors[0][row : row + 1].clone()
+    def copied(tensors: Sequence[Tensor]) -> Tensor:
+        return tensors[0][row : row + 1].clone()
 
-    return [_combined([layer], taken, taken) for layer in cache.layers]
+    keys = (lambda tensors: tensors[0][row : row + 1]) if as_views else copied
+    return [_combined([layer], keys, copied) for layer in cache.layers]
 
 
 def continued(

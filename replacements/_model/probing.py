@@ -61,7 +61,8 @@ def probing(
 def _plain_embedding(model: Any) -> list[nn.Module]:
     """Its mode changes nothing, so it can tell a hook that counts tokens that these are not training's."""
     embedding = model.get_input_embeddings()
-    return [embedding] if isinstance(embedding, nn.Embedding) and not user_hooks(embedding._forward_hooks) else []
+    has_noise = hasattr(embedding, "neftune_noise_alpha") or user_hooks(embedding._forward_hooks)
+    return [embedding] if isinstance(embedding, nn.Embedding) and not has_noise else []
 
 
 def small_buffers(module: nn.Module) -> dict[str, Tensor]:

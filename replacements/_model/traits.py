@@ -1,5 +1,6 @@
 """What a small probe cannot find out about a model, read from its modules."""
 
+import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ class Traits(NamedTuple):
     """From this many packed tokens, a token's score depends on its index among them."""
 
     def depends_on_padding(self, width: int) -> str | None:
-        if self.why_batch_stays is None and width >= self.rotary_limit:
-            return f"the model's rotary frequencies follow the batch's longest row, from {self.rotary_limit} tokens"
-        return self.why_batch_stays
+        return self.why_batch_stays or self.depends_on_longest_row(width)
+
+    def depends_on_longest_row(self, width: int) -> str | None:
+        reason = f"the model's rotary frequencies follow the batch's longest row, from {self.rotary_limit} tokens"
+        return reason if width >= self.rotary_limit else None
 
     def depends_on_packed_index(self, tokens: int) -> str | None:
         reason = f"the model scales attention by a token's index, from {self.index_limit} tokens"
@@ -48,6 +51,16 @@ def _values_of(name: str, settings: dict[str, Any]) -> list[Any]:
 
 def learns_a_prompt(modules: Modules) -> bool:
     return bool(getattr(getattr(modules.all[0], "active_peft_config", None), "is_prompt_learning", False))
+
+
+def is_compiled(modules: Modules) -> bool:
+    """Any module, or its `forward`, which may have other wrappers on top."""
+
+    def marked(function: Any) -> bool:
+        return hasattr(function, "_torchdynamo_orig_callable")
+
+    wrapped = modules.having("_compiled_call_impl") or any("_orig_mod" in each._modules for each in modules.all)
+    return bool(wrapped) or any(marked(inspect.unwrap(each.forward, stop=marked)) for each in modules.having("forward"))
 
 
 def has_activated_lora(model: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Stands where TRL calls the model's `generate`, and remembers what serves later turns and the update."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from patcher import _flags, _status
 from replacements._distributed.agreement import agreed
 from replacements._distributed.engine import engine_of
 from replacements._generation import generate as generation
-from replacements._generation.decoding import Memory
+from replacements._generation.decoding import Carryover
 from replacements._generation.generate import FEATURE, Choice, Report
 from replacements._generation.parts import Part
 from replacements._generation.sampling import require_transformers_loop
@@ -24,7 +24,8 @@ from replacements._step_aside import StepAside, refuse, why_not
 from replacements._trl import loss_terms, release, savings
 from replacements._trl.overrides import require_stock
 from replacements._trl.protocol import Trainer
-from replacements._trl.state import Sampled, state_of, version_of
+from replacements._trl.state import Sampled, state_of
+from replacements._trl.weights_watch import WeightsWatch
 
 _TEXT = {"input_ids", "attention_mask", "generation_config", "disable_compile", "token_type_ids", "mm_token_type_ids"}
 # A subclass's may show the model other pictures in the update than in generation.
@@ -37,8 +38,9 @@ class Rollout:
 
     calls: int = 0
     choice: Choice | None = None
-    version: Hashable = None
-    memory: Memory = field(default_factory=Memory)
+    weights: WeightsWatch | None = None
+    """Those that the kept cache was made with."""
+    memory: Carryover = field(default_factory=Carryover)
     pictures: PictureMemory = field(default_factory=PictureMemory)
     report: Report = field(default_factory=Report)
 
@@ -84,13 +86,13 @@ def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             _count(trainer, sequences, 0)
         return sequences
 
-    own_batch = has_pictures and why_not(lambda: require_stock(trainer, *_MAKING_THE_BATCH))
-    if rollout.calls == 1 and Part.SCORES in choice.parts and not own_batch:
+    choice = choice if has_pictures else choice.without(Part.PICTURES)
+    own_batch = why_not(lambda: require_stock(trainer, *_MAKING_THE_BATCH)) if has_pictures else None
+    if rollout.calls > 1 or own_batch:
+        choice = choice.without(Part.SCORES, own_batch)
+    elif Part.SCORES in choice.parts:
         rollout.memory.samples = Samples(trainer.args.temperature, has_pictures)
-        trained = choice.inspected.modules.trained_parameters
-        state.sampled = Sampled(rollout.memory.samples, trained, version_of(trainer, trained))
-    else:
-        choice = choice._replace(parts=choice.parts - {Part.SCORES})
+        state.sampled = Sampled(rollout.memory.samples, WeightsWatch(trainer, choice.inspected))
     pictures = state.pictures or rollout.pictures
     sequences, saved = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
     _count(trainer, sequences, saved)
@@ -98,19 +100,16 @@ def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _choice(trainer: Trainer, model: nn.Module, device: torch.device, rollout: Rollout) -> Choice:
-    """Once for all the turns, unless a tool has moved the weights."""
-
-    def version() -> Hashable:
-        return rollout.choice and version_of(trainer, rollout.choice.inspected.modules.trained_parameters)
-
+    """Once for all the turns. The kept cache goes if a tool has moved the weights."""
     if rollout.choice is None:
         unwanted = {Part.GRAPHS} if not _flags.current().graphs else set()
         unwanted |= set() if getattr(trainer, "tools", None) and state_of(trainer).rollout else {Part.TURNS}
-        unwanted |= {Part.SCORES} if why_not(lambda: loss_terms.require_scores_only_logged(trainer)) else set()
         rollout.choice = generation.choose(model, device, state_of(trainer).number, frozenset(set(Part) - unwanted))
-    elif rollout.version != version():
+        if reason := why_not(lambda: loss_terms.require_scores_only_logged(trainer)):
+            rollout.choice = rollout.choice.without(Part.SCORES, reason)
+    if Part.TURNS in rollout.choice.parts and (rollout.weights is None or rollout.weights.has_changed()):
         rollout.memory.kept.clear()
-    rollout.version = version()
+        rollout.weights = WeightsWatch(trainer, rollout.choice.inspected)
     return rollout.choice
 
 

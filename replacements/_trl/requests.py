@@ -20,7 +20,7 @@ from replacements._trl import loss_terms
 from replacements._trl.eligibility import ROUTER_LOSS, inspect_for, read_by_its_own_loss
 from replacements._trl.loss_terms import why_padding_counts
 from replacements._trl.protocol import Inputs, Trainer
-from replacements._trl.state import state_of, version_of
+from replacements._trl.state import state_of
 
 _ADAM_BYTES = 8
 
@@ -102,7 +102,7 @@ def make_request(trainer: Trainer, arguments: Arguments, loss_inputs: Inputs | s
 def _samples(trainer: Trainer, inputs: Inputs, gradient: bool) -> Samples | None:
     """Those that generation saw under the weights as they are now."""
     sampled = state_of(trainer).sampled
-    if sampled is None or sampled.version != version_of(trainer, sampled.trained):
+    if sampled is None or sampled.weights.has_changed():
         return None
     # In evaluation, a ratio to another pass's scores would show the rounding of both.
     compared = not gradient and any(name.endswith("logps") and value is not None for name, value in inputs.items())

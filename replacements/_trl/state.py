@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ from replacements._packing.towers import PictureMemory
 from replacements._scoring.budget import Ceiling
 from replacements._scoring.samples import Samples
 from replacements._trl.protocol import Inputs, Trainer
+from replacements._trl.weights_watch import WeightsWatch
 
 if TYPE_CHECKING:
     from replacements._trl.chunk import RunningChunk
@@ -31,13 +32,7 @@ class Sampled(NamedTuple):
     """The scores that the last generation saw."""
 
     samples: Samples
-    trained: list[nn.Parameter]
-    version: Hashable
-
-
-def version_of(trainer: Trainer, trained: list[nn.Parameter]) -> Hashable:
-    """Changes with the weights. Some optimizers write to them without torch's knowing, so the step counts too."""
-    return trainer.state.global_step, trainer.model.training, sum(each._version for each in trained)
+    weights: WeightsWatch
 
 
 @dataclass

@@ -12,7 +12,7 @@ from tests.support.models import EOS, word
 from tests.support.training import Scenario
 
 ENDS_EARLY = {"sequence_bias": [[[EOS], 5.0]]}
-EAGER = {"shared prefill", "dropping finished rows", "the in-place cache", "reusing scores"}
+EAGER = {"shared prefill", "dropping finished rows", "the in-place cache", "keeping scores"}
 TURNS, GRAPHS, DIRECT = "the cache between turns", "graphs", "direct LoRA calls"
 _TEMPLATE = "{% for each in messages %}<2> {{ each.content }} <1> {% endfor %}{{ '<3>' if add_generation_prompt }}"
 

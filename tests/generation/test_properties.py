@@ -54,7 +54,7 @@ def test_writing_in_place_gives_transformers_own_keys(window, writes):
         assert ours.get_seq_length() == theirs.get_seq_length()
 
     write(5)
-    with written_in_place(ours, None):
+    with written_in_place(ours, None, 70):
         for length in writes:
             for cache in () if length else (ours, theirs):
                 cache.reorder_cache(torch.tensor([2, 0, 0]))

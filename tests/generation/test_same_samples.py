@@ -49,8 +49,8 @@ _SETTINGS = {
 def test_every_part_is_on(train_both, release, name):
     patched, stock = train_both(release, _SETTINGS[name])
     assert_same_run(patched, stock)
-    assert parts(patched) >= EAGER - {"reusing scores"}, reason(patched)
-    assert "without" not in reason(patched)
+    assert parts(patched) >= EAGER - {"keeping scores"}, reason(patched)
+    assert "without" not in reason(patched).replace("without keeping scores, since the router's loss", "")
     assert len({len(row) for batch in stock.samples for row in batch}) > 2
     assert patched.tokens < stock.tokens
 
@@ -60,7 +60,7 @@ def test_every_part_is_on(train_both, release, name):
 def test_hybrids_and_reused_keys(train_both, tiny, graphs):
     patched, stock = train_both(NEW, sampled({"max_steps": 1}, tiny=tiny), PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
-    assert parts(patched) >= {"shared prefill", "reusing scores"}, reason(patched)
+    assert parts(patched) >= {"shared prefill", "keeping scores"}, reason(patched)
     assert graphs == "1" or "dropping finished rows" in parts(patched)
     assert (GRAPHS in parts(patched)) == (graphs == "1" and not tiny.startswith("falcon")), reason(patched)
 
@@ -109,7 +109,7 @@ def test_rows_without_a_gradient_are_not_scored_again(train_both, release):
     scenario = sampled({"temperature": 0.8, "per_device_eval_batch_size": 8}, rewards="equal", evaluate=True)
     patched, stock = train_both(release, scenario)
     assert_same_run(patched, stock)
-    assert "reusing scores" in parts(patched)
+    assert "keeping scores" in parts(patched)
     assert patched.tokens_with_gradient == 2 * len(patched.gradients)  # The stand-in that brings a gradient of zero.
     assert max(patched.calls) <= 2 * 9  # The prefill of two prompts.
     assert stock.logs[0]["entropy"] > 0

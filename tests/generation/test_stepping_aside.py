@@ -1,6 +1,7 @@
 """What cannot be exact is left alone, part by part, and the model is as it was afterwards."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -32,10 +33,37 @@ def generating_with(**settings):
     return sampled(_ONE_STEP | {"generation_kwargs": ENDS_EARLY | settings})
 
 
-def test_a_small_cache_is_copied_since_that_takes_fewer_operators(train_both):
+def test_a_small_batch_gets_no_part_that_adds_operators(train_both):
     patched, stock = train_both(NEW, sampled(_ONE_STEP, calls_are_free=False))
     assert_same_run(patched, stock)
-    assert parts(patched) == {"shared prefill", "dropping finished rows"}
+    assert parts(patched) == {"shared prefill"}
+    assert "the batch is too small" in reason(patched)
+
+
+def test_the_trainers_settings_count_and_not_those_that_came_with_the_model(train_both):
+    scenario = dataclasses.replace(generating_with(num_beams=1, use_cache=True), customise=saved_with_beams)
+    patched, stock = train_both(NEW, scenario)
+    assert_same_run(patched, stock)
+    assert parts(patched) == EAGER, reason(patched)
+
+
+def saved_with_beams(trainer):
+    trainer.model.generation_config.update(num_beams=3, use_cache=False)
+
+
+def reason_for_a_compiled_forward():
+    import patcher
+
+    trainer = training.build_trainer(sampled())
+    compiled = torch.compile(trainer.model.forward, backend="eager")
+    trainer.model.forward = torch.autocast("cpu", enabled=False)(compiled)
+    with torch._dynamo.config.patch(disable=True):
+        trainer._generate(trainer.train_dataset["prompt"][:1] * 4)
+    return patcher.status().features["generation"].reason
+
+
+def test_a_compiled_forward_is_left_alone(workers):
+    assert workers(NEW, True)(reason_for_a_compiled_forward) == "the model is compiled with torch.compile"
 
 
 def wrap_generate(trainer):
@@ -67,7 +95,7 @@ def test_it_can_be_switched_off_and_needs_no_other_feature(train_both):
     alone, _ = train_both(NEW, sampled(_ONE_STEP), PATCHER_DISABLE="head")
     for run in (without, alone):
         assert_same_run(run, stock)
-    assert (parts(without), parts(alone)) == (set(), EAGER - {"reusing scores"})
+    assert (parts(without), parts(alone)) == (set(), EAGER - {"keeping scores"})
 
 
 def hook_a_layer(trainer):
@@ -84,15 +112,17 @@ def hook_a_layer(trainer):
     [
         (sampled(_ONE_STEP, lora={"lora_dropout": 0.3}), "draws random numbers"),
         (sampled(_ONE_STEP, model={"attention_dropout": 0.3}), "draws random numbers"),
+        (sampled(_ONE_STEP | {"neftune_noise_alpha": 5.0}), "draws random numbers"),
         (sampled(_ONE_STEP, customise=hook_a_layer), "hooks"),
     ],
-    ids=["in LoRA", "in attention", "a hook"],
+    ids=["in LoRA", "in attention", "NEFTune", "a hook"],
 )
 def test_with_dropout_or_hooks_every_module_gets_stocks_calls(train_both, scenario, cause):
     patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS="1")
     assert patched.samples == stock.samples
     assert parts(patched) == {"the in-place cache", *[DIRECT] * (scenario.lora is not None)}
     assert cause in reason(patched)
+    assert "pictures" not in reason(patched)
 
 
 def test_rotary_frequencies_that_follow_the_longest_row_keep_every_row_running(train_both):
@@ -125,8 +155,8 @@ def planted(target, name, fault, trainer):
     return mock.patch.object(owner, name, lambda *args, **kwargs: fault(right, *args, **kwargs))
 
 
-def losing_a_key(right, old, new, window, dtype):
-    return right(old, new * 0, window, dtype)
+def losing_a_key(right, old, new, *others):
+    return right(old, new * 0, *others)
 
 
 def all_prompts_alike(right, call):
@@ -158,22 +188,6 @@ def test_the_probe_finds_a_planted_fault_and_only_that_part_steps_aside(workers,
     assert_same_run(patched, workers(NEW, False)(train_with, *arguments))
     assert f"without {part}, since it changes the model's logits" in reason(patched)
     assert parts(patched) == (EAGER | {TURNS, GRAPHS}) - {part}
-
-
-def moving_the_weights_after_generation(trainer):
-    score = trainer.reward_funcs[0]
-
-    @torch.no_grad()
-    def reward(**arguments):
-        trainer.model.model.norm.weight.mul_(1.5)
-        return score(**arguments)
-
-    trainer.reward_funcs[0] = reward
-
-
-def test_scores_are_not_reused_once_the_weights_have_moved(workers):
-    patched, stock = both(workers, NEW, train_with, sampled(rewards="equal"), moving_the_weights_after_generation)
-    assert_same_run(patched, stock)
 
 
 def changes_left_by_an_interrupt(scenario, at_draw):

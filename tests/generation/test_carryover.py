@@ -1,0 +1,129 @@
+"""What outlives one `generate` serves only the model that made it, and nothing else outlives it."""
+
+import contextlib
+import functools
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.generation.sampling import TURNS, assert_same_run, both, parts, reason, sampled, train_with, with_tools
+from tests.support.stacks import NEW
+
+_ONE_STEP = {"max_steps": 1}
+
+
+def moving_the_weights_after_generation(trainer):
+    score = trainer.reward_funcs[0]
+
+    @torch.no_grad()
+    def reward(**arguments):
+        trainer.model.model.norm.weight.mul_(1.5)
+        return score(**arguments)
+
+    trainer.reward_funcs[0] = reward
+
+
+def test_scores_are_not_reused_once_the_weights_have_moved(workers):
+    patched, stock = both(workers, NEW, train_with, sampled(rewards="equal"), moving_the_weights_after_generation)
+    assert_same_run(patched, stock)
+
+
+@contextlib.contextmanager
+def other_weights(model):
+    """As helpers for averaged weights do it, unseen by torch's version counters."""
+    for each in model.parameters():
+        each.data.mul_(0.5)
+    yield
+    for each in model.parameters():
+        each.data.mul_(2)
+
+
+def no_adapter(model):
+    return model.disable_adapter()
+
+
+def during(name, change, trainer):
+    method = getattr(trainer, name)
+
+    def changed(*args, **kwargs):
+        with change(trainer.model):
+            return method(*args, **kwargs)
+
+    setattr(trainer, name, changed)
+
+
+@pytest.mark.parametrize("change", [other_weights, no_adapter])
+def test_scores_from_another_model_are_not_reused(workers, change):
+    scenario = sampled(_ONE_STEP, rewards="equal", lora={})
+    patched, stock = both(workers, NEW, train_with, scenario, functools.partial(during, "_generate", change))
+    assert_same_run(patched, stock)
+    assert "keeping scores" in parts(patched), reason(patched)
+
+
+@pytest.mark.parametrize("change", [other_weights, no_adapter])
+def test_nor_is_its_cache(workers, change):
+    arguments = *with_tools(sampled(_ONE_STEP, lora={})), functools.partial(during, "_tool_call_loop", change)
+    patched, stock = both(workers, NEW, train_with, *arguments)
+    assert_same_run(patched, stock)
+    assert TURNS in parts(patched), reason(patched)
+
+
+def stopping_one_step_late(trainer):
+    """transformers does that on mps, to spare a wait."""
+    from transformers.generation import utils
+
+    class Late(utils.StopCheck):
+        was_done, extra, steps = False, 0, 0
+
+        def __call__(self, unfinished, tokens, length):
+            self.extra, self.was_done, self.steps = int(self.was_done), not unfinished.any(), self.steps + 1
+            if not trainer.model.get_input_embeddings().training:  # A probe, whose rows reach their limit.
+                self.extra = 0
+                return self.was_done
+            return self.extra or self.steps == trainer.generation_config.max_new_tokens
+
+        def finish(self):
+            return self.extra
+
+    return mock.patch.object(utils, "StopCheck", Late)
+
+
+def test_a_step_after_the_last_token_does_not_reach_a_kept_state(workers):
+    scenario = sampled(_ONE_STEP | {"max_completion_length": 30}, tiny="lfm2")
+    patched, stock = both(workers, NEW, train_with, *with_tools(scenario), stopping_one_step_late)
+    assert_same_run(patched, stock)
+    assert TURNS in parts(patched), reason(patched)
+
+
+@contextlib.contextmanager
+def requiring_no_cache_at_the_rewards(trainer):
+    """Without the collector, which would free a cycle at some later time."""
+    from transformers import DynamicCache
+
+    caches, build, score = weakref.WeakSet(), DynamicCache.__init__, trainer.reward_funcs[0]
+
+    def noting(cache, *args, **kwargs):
+        build(cache, *args, **kwargs)
+        caches.add(cache)
+
+    def reward(**arguments):
+        assert not caches
+        return score(**arguments)
+
+    trainer.reward_funcs[0] = reward
+    gc.disable()
+    try:
+        with mock.patch.object(DynamicCache, "__init__", noting):
+            yield
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_the_cache_is_freed_before_the_update(workers, graphs):
+    arguments = *with_tools(sampled()), requiring_no_cache_at_the_rewards
+    run = workers(NEW, True)(train_with, *arguments, flags={"PATCHER_GRAPHS": graphs})
+    assert parts(run) >= {TURNS, "dropping finished rows"}, reason(run)
