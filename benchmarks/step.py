@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 from benchmarks import measure, training
+from benchmarks.live_tensors import LiveTensors
 from benchmarks.training_run import FAIR, GRAPHS, OURS, train, workload_of
 from benchmarks.workloads import WHOLE_STEPS
 
@@ -43,6 +44,12 @@ def _print_result(setting, who, result, stock):
     )
 
 
+def peak_of_tensors(who, setting):
+    tensors = LiveTensors()
+    train(who, setting, False, watch=tensors)
+    return tensors.megabytes()
+
+
 def _with_memory(who, setting, timed, *, time_only):
     """On a CPU it takes a run of its own: one step, with the probes."""
     if setting.device != "cpu":
@@ -50,8 +57,7 @@ def _with_memory(who, setting, timed, *, time_only):
     if time_only:
         return dataclasses.replace(timed, megabytes=None)
     one_step = dataclasses.replace(setting, steps=1)
-    metered = measure.in_new_process(train, who, one_step, False, environment=measure.FOR_MEMORY)
-    return dataclasses.replace(timed, megabytes=metered.megabytes)
+    return dataclasses.replace(timed, megabytes=measure.in_new_process(peak_of_tensors, who, one_step))
 
 
 def report(setting, *, time_only, peers=()):

@@ -173,9 +173,12 @@ def _measured_training(trainer, setting, count_operators, turn):
     return Result(seconds, peak.megabytes(), *counts, update=None)
 
 
-def train(who, setting, count_operators, turn=None):
+def train(who, setting, count_operators, turn=None, watch=None):
+    """`watch` is a context for the measured run."""
     patched, workload = who in _FLAGS, workload_of(setting)
     os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": "0"} | _FLAGS.get(who, {"PATCHER_DISABLE": "1"})
+    if turn and workload.launch_bound and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # A virtual machine's cores drift apart.
     if who in (OLD, OURS_ON_OLD):
         sys.path.insert(0, str(OLD_STACK))
     if who == FAIR and setting.device == "cpu":
@@ -193,7 +196,7 @@ def train(who, setting, count_operators, turn=None):
                 _warm_up(trainer, setting.device, samples=bool(generation))
                 if generation:
                     generation.clear()
-            with turn or contextlib.nullcontext():
+            with turn or contextlib.nullcontext(), watch or contextlib.nullcontext():
                 result = _measured_training(trainer, setting, count_operators, turn)
     update = torch.nn.utils.parameters_to_vector(trained).detach() - before
     if patched:

@@ -82,7 +82,8 @@ class Recording(TorchDispatchMode):
         # Aliases keep their shape if the tensor is later reshaped in place.
         frozen = _pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))
         result = function(*args, **(kwargs or {}))
-        given, outputs = {each.untyped_storage().data_ptr() for each in tensors_in(frozen)}, tensors_in(result)
+        given = {each.untyped_storage().data_ptr() for each in tensors_in(frozen) if not each.is_mkldnn}
+        outputs = tensors_in(result)
         is_new = any(each.untyped_storage().data_ptr() not in given for each in outputs)
         if is_new or (function._schema.is_mutable and torch.Tag.inplace_view not in function.tags):
             self._operators.append((function, frozen[0], frozen[1], [each.detach() for each in outputs if is_new]))

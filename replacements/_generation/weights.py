@@ -1,5 +1,7 @@
 """Casts each linear layer's weights once. Autocast casts them again for every token."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -12,6 +14,7 @@ from replacements._model.swap import swapped
 from replacements._step_aside import refuse
 
 _SHARE_OF_FREE_MEMORY = 1 / 2
+_SMALLEST_TO_PACK = 2**16
 
 
 def layers_to_cast(inspected: Inspected, device: torch.device) -> list[nn.Linear]:
@@ -42,12 +45,23 @@ class _Forward:
 
     def __init__(self, layer: nn.Linear, device_type: str, dtype: torch.dtype) -> None:
         self._layer, self._device_type, self._dtype = layer, device_type, dtype
-        self._cast: list[Tensor] = []
+        self._product: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
         layer, kind = self._layer, self._device_type
         if not (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == self._dtype):
             return nn.Linear.forward(layer, input)
-        if not self._cast:  # On first use, since decoding never reaches a vision tower's layers.
-            self._cast = [each.to(self._dtype) for each in (layer.weight, layer.bias) if each is not None]
-        return linear(input, *self._cast)
+        if self._product is None:  # On first use, since decoding never reaches a vision tower's layers.
+            bias = None if layer.bias is None else layer.bias.to(self._dtype)
+            self._product = _product_with(layer.weight.to(self._dtype), bias, len(input))
+        return self._product(input)
+
+
+def _product_with(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    """On a CPU, oneDNN would also rearrange a bfloat16 weight for every token."""
+    onednn = torch.ops.mkldnn
+    pays = weight.is_cpu and weight.dtype == torch.bfloat16 and weight.numel() >= _SMALLEST_TO_PACK
+    if not (pays and torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()):
+        return functools.partial(linear, weight=weight, bias=bias)
+    packed = onednn._reorder_linear_weight(weight, max(rows, 1))
+    return lambda input: onednn._linear_pointwise(input.bfloat16(), packed, bias, "none", [], "")

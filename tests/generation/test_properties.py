@@ -1,5 +1,6 @@
 """Seeded property tests: any sampling settings, and any sequence of writes to the cache."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,3 +61,16 @@ def test_writing_in_place_gives_transformers_own_keys(window, writes):
                 cache.reorder_cache(torch.tensor([2, 0, 0]))
             write(length or 1)
         assert ours.layers[0].keys._base.size(2) > ours.layers[0].keys.size(2) or sum(writes) >= 64
+
+
+@pytest.mark.parametrize("shape", [(0,), (), (3, 1), (2, 5)], ids=["an idle expert", "a vector", "decoding", "a block"])
+def test_a_weight_that_was_cast_once_takes_any_input(shape):
+    from replacements._generation.weights import cast_once
+
+    torch.manual_seed(0)
+    layer, states = torch.nn.Linear(256, 320), torch.randn(*shape, 512)[..., ::2]
+    expected = torch.nn.functional.linear(states.double(), layer.weight.double(), layer.bias.double())
+    with torch.no_grad(), torch.autocast("cpu"), cast_once([layer], torch.device("cpu"), 0):
+        actual = layer(states)
+    assert actual.dtype == torch.bfloat16
+    torch.testing.assert_close(actual.double(), expected, atol=0.03, rtol=0)

@@ -132,9 +132,13 @@ def logits_and_casts(scenario):
         return training.train(scenario), logits
 
 
-def test_under_autocast_weights_are_cast_once_to_the_same_bits(workers):
-    scenario = sampled({"bf16": True, "max_steps": 2, "generation_kwargs": {"min_new_tokens": 12}, "learning_rate": 0})
-    (patched, ours), (_, stocks) = both(workers, NEW, logits_and_casts, scenario)
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_under_autocast_weights_are_cast_once(workers, graphs):
+    """The feed-forward weights are large enough for a CPU to pack them, and the others are not."""
+    config = {"bf16": True, "max_steps": 2, "generation_kwargs": {"min_new_tokens": 12}, "learning_rate": 0}
+    scenario = sampled(config, model={"intermediate_size": 2048, "mlp_bias": True})
+    (patched, ours), (_, stocks) = both(workers, NEW, logits_and_casts, scenario, flags={"PATCHER_GRAPHS": graphs})
+    assert (GRAPHS in parts(patched)) == (graphs == "1"), reason(patched)
     assert "casting once" in parts(patched), reason(patched)
     assert [casts for _, casts in ours[:4]][2:] == [0, 0]
     assert min(casts for _, casts in stocks) > 10
