@@ -98,18 +98,26 @@ class DecoderCall(NamedTuple):
         axis = -2 if name == POSITIONS else 0  # Positions may have several axes in front.
         return value.index_select(axis, index.to(value.device)) if value.size(axis) == len(self.tokens) else value
 
+    def first_columns(self, count: int) -> "DecoderCall":
+        return self._columns(slice(count))
+
     def last_columns(self, count: int) -> "DecoderCall":
-        """For a cache that holds the others. No picture's token may be among them."""
+        """For a cache that holds the others."""
+        return self._columns(slice(-count, None))
+
+    def _columns(self, columns: slice) -> "DecoderCall":
+        """No picture's token may be among them."""
 
         def cut(name: str, value: Any) -> Any:
             if value is None or name in (_PICTURE_TOKENS, _PICTURE_FEATURES):
                 return None
             if name in (POSITIONS, _BY_COLUMN):
-                return value[..., -count:]
-            return value[:, -count:] if name in _BY_ROW_AND_COLUMN else value
+                return value[..., columns]
+            return value[:, columns] if name in _BY_ROW_AND_COLUMN else value
 
         arguments = {name: cut(name, value) for name, value in self.arguments.items()}
-        return self._replace(arguments=arguments | {MASK: self.attended})
+        mask = None if self.attended is None else self.attended[:, : columns.stop]
+        return self._replace(arguments=arguments | {MASK: mask})
 
     def columns_of_text(self) -> int:
         """How many of the last columns have no token that is marked as a picture's."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replacements._generation import adapters, cache, graphs, replay, sampling, turns, weights
+from replacements._generation import adapters, cache, common_start, graphs, replay, sampling, turns, weights
 from replacements._generation.decoder_call import DecoderCall, decoder_of, tensors_in
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._model.inspected import Inspected, without_adapters
@@ -97,8 +97,9 @@ class Decoding:
         self._max_length, traits = max_length, self._inspected.traits
         self._off(why_not(lambda: sampling.require_plain(config)), *Part)
         self._off(None if pads_finished_rows else "no end token is set", Part.FINISHED_ROWS)
-        self._off(traits.depends_on_longest_row(max_length), Part.FINISHED_ROWS, Part.TURNS, Part.SCORES, Part.GRAPHS)
-        self._off(traits.depends_on_packed_index(max_length), Part.TURNS, Part.SCORES, Part.GRAPHS)
+        reshaping = Part.COMMON_START, Part.TURNS, Part.SCORES, Part.GRAPHS
+        self._off(traits.depends_on_longest_row(max_length), Part.FINISHED_ROWS, *reshaping)
+        self._off(traits.depends_on_packed_index(max_length), *reshaping)
 
     def _model(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
         self._outer = kwargs
@@ -138,18 +139,28 @@ class Decoding:
         if Part.TURNS in self._parts and self._memory.kept and (output := self._next_turn(forward, call)) is not None:
             return output
         self._memory.kept.clear()
-        if Part.PREFILL not in self._parts:
-            return forward(**call.arguments)
+        return self._shared_prefill(forward, call)
 
+    def _shared_prefill(self, forward: _Forward, call: DecoderCall) -> Any:
         places: dict[int, int] = {}
-        spread = [places.setdefault(id(each), len(places)) for each in call.contents()]
-        if len(places) == count:
-            return forward(**call.arguments)
-        firsts, self._spread = map(call.tokens.new_tensor, ([spread.index(at) for at in places.values()], spread))
-        output = forward(**call.rows(firsts).arguments)
-        self._cache.reorder_cache(self._spread)
-        self.ran.add(Part.PREFILL)
-        self.tokens_saved += (count - len(places)) * self._width
+        contents = map(id, call.contents()) if Part.PREFILL in self._parts else self._running
+        spread = [places.setdefault(each, len(places)) for each in contents]
+        if repeats := len(spread) - len(places):
+            call = call.rows(call.tokens.new_tensor([spread.index(at) for at in places.values()]))
+            self.ran.add(Part.PREFILL)
+            self.tokens_saved += repeats * self._width
+        done = None
+        if Part.COMMON_START in self._parts:
+            with self._trying(Part.COMMON_START):
+                done = common_start.prefilled(forward, call, self._call_cost)
+        if done is not None:
+            spread = [done.rows.index(at) for at in spread]
+            self.ran.add(Part.COMMON_START)
+            self.tokens_saved += call.tokens.numel() - done.tokens
+        output = forward(**call.arguments) if done is None else done.output
+        if spread != self._running:
+            self._spread = call.tokens.new_tensor(spread)
+            self._cache.reorder_cache(self._spread)
         return output
 
     def _give_up_what_cannot_pay(self, tokens: int) -> None:
@@ -167,12 +178,14 @@ class Decoding:
     def _next_turn(self, forward: _Forward, call: DecoderCall) -> Any:
         lockstep = self._inspected.engine.joint_forward
         try:
-            done = turns.continued(forward, call, self._memory.kept, self._call_cost, one_call=lockstep)
+            plan = turns.planned(call, self._memory.kept, self._call_cost, one_call=lockstep)
         except StepAside as reason:  # The turn after this one may go on from it.
             self.reasons[Part.TURNS] = str(reason)
             return None
-        if done is None:
+        if plan.cost >= call.tokens.numel():
             return None
+        self._memory.kept.clear()
+        done = turns.continued(forward, call, plan)
         self._run_only(done.rows, call.tokens)
         self.ran.add(Part.TURNS)
         self.tokens_saved += call.tokens.numel() - done.tokens

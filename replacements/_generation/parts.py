@@ -8,6 +8,7 @@ class Part(Enum):
     ADAPTERS = "direct LoRA calls"
     CACHE = "the in-place cache"
     PREFILL = "shared prefill"
+    COMMON_START = "the common start"
     PICTURES = "shared pictures"
     FINISHED_ROWS = "dropping finished rows"
     TURNS = "the cache between turns"

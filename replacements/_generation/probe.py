@@ -18,7 +18,9 @@ from replacements._model.probing import probe_tokens, probing
 from replacements._step_aside import StepAside, refuse, why_not
 
 # Two rows have one prompt, and all but the second are padded. Half of them end early, one after the other.
-_PROMPTS, _PROMPT_LENGTHS, _COMPLETION_LENGTHS = (0, 1, 0, 2), (9, 13, 6), (2, 10, 4, 10)
+_PROMPTS, _PROMPT_LENGTHS, _COMPLETION_LENGTHS = (0, 1, 0, 2), (4, 8, 3), (2, 10, 4, 10)
+# These tokens come before each prompt. The two short prompts then share a call, and the long one has its own.
+_COMMON_START = 5
 # Three rows go on, in another order and with other padding. At this cost of a call, two of them share one.
 _TOOL_RESULTS, _CALL_COST = {2: 4, 0: 3, 3: 1}, 1.5
 # Of a position's logits, relative to their spread. Another row's or another position's differ by about 1.
@@ -56,7 +58,9 @@ def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -
 
 
 def _eager_parts(with_turns: bool) -> Parts:
-    return frozenset({*KEEP_EVERY_CALL, Part.PREFILL, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns})
+    return frozenset(
+        {*KEEP_EVERY_CALL, Part.PREFILL, Part.COMMON_START, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns}
+    )
 
 
 class _Probe:
@@ -69,7 +73,8 @@ class _Probe:
         def text(length: int) -> list[int]:
             return [next(tokens, self._pad) for _ in range(length)]
 
-        starts = [text(length) for length in _PROMPT_LENGTHS]
+        common = text(_COMMON_START)
+        starts = [common + text(length) for length in _PROMPT_LENGTHS]
         prompts, completions = [starts[at] for at in _PROMPTS], [[*text(n - 1), self._end] for n in _COMPLETION_LENGTHS]
         self._turns = [(prompts, completions)]
         if with_turns:
@@ -92,6 +97,8 @@ class _Probe:
             reasons, parts = dict.fromkeys(set(Part) - KEEP_EVERY_CALL, reason), KEEP_EVERY_CALL
         elif not max(probe._gaps_alone) <= probe._tolerance:
             reasons[Part.SCORES] = "the model's logits in generate are not those of the row alone"
+        if inspected.engine.joint_forward:
+            reasons[Part.COMMON_START], parts = "ranks have to make the same calls", parts - {Part.COMMON_START}
         if failure(lambda: probe.require_same(parts, *parts - KEEP_EVERY_CALL)):
             for part in (each for each in Part if each in parts):  # In one order on all ranks.
                 if reason := failure(lambda: probe.require_same(frozenset({part}), part)):  # noqa: B023

@@ -34,7 +34,7 @@ class Kept(NamedTuple):
 
         def can(layer: Any) -> bool:
             recurrent = any(hasattr(layer, name) for name in _STATES)
-            return not recurrent and not (has_keys(layer) and layer.keys.size(2) < len(self.tokens))
+            return not recurrent and len(self.tokens) < (window_of(layer) or np.inf)
 
         return dropped == 0 or all(map(can, self.layers))
 
@@ -44,6 +44,15 @@ class _Group(NamedTuple):
 
     rows: list[int]
     columns: int
+
+
+class Plan(NamedTuple):
+    earlier: list[Kept]
+    """What each row goes on from."""
+    lengths: list[int]
+    groups: list[_Group]
+    cost: float
+    """In tokens. Calls beyond the first count too."""
 
 
 class Continued(NamedTuple):
@@ -63,28 +72,33 @@ def row_of(cache: Any, row: int, *, as_views: bool) -> list[Any]:
     return [_combined([layer], keys, copied) for layer in cache.layers]
 
 
-def continued(
-    forward: Callable[..., Any], call: DecoderCall, kept: list[Kept], call_cost: float, *, one_call: bool
-) -> Continued | None:
-    """Fills the call's empty cache, and empties `kept`. None if a plain prefill is cheaper."""
+def planned(call: DecoderCall, kept: list[Kept], call_cost: float, *, one_call: bool) -> Plan:
+    """The kept layers need not be filled yet."""
     rows, width = call.attended_tokens(), call.tokens.size(1)
     require_known_layers(call.cache)
     left_padded = call.attended is None or bool((call.attended[:, 1:] >= call.attended[:, :-1]).all())
     refuse(None if left_padded else "the prompts are not padded on the left")
     earlier, reusable = zip(*(_best(kept, call, number, row) for number, row in enumerate(rows)), strict=True)
-    groups = _groups(earlier, reusable, [len(row) for row in rows], np.inf if one_call else call_cost)
+    lengths = [len(row) for row in rows]
+    groups = _groups(earlier, reusable, lengths, np.inf if one_call else call_cost)
     refuse("the turn needs several calls, and ranks have to make the same" if one_call and groups[1:] else None)
     refuse("the turn brings a new picture" if groups[0].columns > call.columns_of_text() else None)
-    tokens = sum(len(group.rows) * group.columns for group in groups)
-    if tokens + (len(groups) - 1) * call_cost >= call.tokens.numel() or groups[0].columns >= width:
-        return None
+    cost = _tokens(groups) + (len(groups) - 1) * call_cost
+    return Plan(list(earlier), lengths, groups, cost if groups[0].columns < width else np.inf)
 
-    # From here on each layer is freed as soon as it has been copied.
-    own = [(list(each.layers), len(each.tokens)) for each in earlier]
-    del earlier, kept[:]
+
+def _tokens(groups: list[_Group]) -> int:
+    return sum(len(group.rows) * group.columns for group in groups)
+
+
+def continued(forward: Callable[..., Any], call: DecoderCall, plan: Plan) -> Continued:
+    """Fills the call's empty cache. The plan lets go of each kept layer as soon as that has been copied."""
+    groups, width = plan.groups, call.tokens.size(1)
+    own = [(list(each.layers), len(each.tokens)) for each in plan.earlier]
+    plan.earlier.clear()
     outputs, filled = [], []
     for members, columns in groups:
-        dropped = [own[row][1] - len(rows[row]) + columns for row in members]
+        dropped = [own[row][1] - plan.lengths[row] + columns for row in members]
         cache = copy(call.cache)
         cache.layers = _stacked([own[row][0] for row in members], dropped, width - columns)
         part = call.rows(call.tokens.new_tensor(members)).last_columns(columns).having(cache)
@@ -95,7 +109,7 @@ def continued(
     output["last_hidden_state"] = torch.cat([each.last_hidden_state[:, -1:] for each in outputs])
     for name in [name for name, value in output.items() if value is cache]:
         output[name] = call.cache
-    return Continued(output, [row for group in groups for row in group.rows], tokens)
+    return Continued(output, [row for group in groups for row in group.rows], _tokens(groups))
 
 
 def prompt_embeddings(call: DecoderCall, number: int, length: int) -> Tensor | None:

@@ -71,5 +71,5 @@ class TreeSize:
         self._sorted.insert(at, sequence)
 
 
-def common_prefix(first: Tokens, second: Tokens) -> int:
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

@@ -86,7 +86,7 @@ def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             _count(trainer, sequences, 0)
         return sequences
 
-    choice = choice if has_pictures else choice.without(Part.PICTURES)
+    choice = choice.without(Part.COMMON_START if has_pictures else Part.PICTURES)
     own_batch = why_not(lambda: require_stock(trainer, *_MAKING_THE_BATCH)) if has_pictures else None
     if rollout.calls > 1 or own_batch:
         choice = choice.without(Part.SCORES, own_batch)

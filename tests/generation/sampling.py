@@ -13,7 +13,7 @@ from tests.support.training import Scenario
 
 ENDS_EARLY = {"sequence_bias": [[[EOS], 5.0]]}
 EAGER = {"shared prefill", "dropping finished rows", "the in-place cache", "keeping scores"}
-TURNS, GRAPHS, DIRECT = "the cache between turns", "graphs", "direct LoRA calls"
+TURNS, GRAPHS, DIRECT, START = "the cache between turns", "graphs", "direct LoRA calls", "the common start"
 _TEMPLATE = "{% for each in messages %}<2> {{ each.content }} <1> {% endfor %}{{ '<3>' if add_generation_prompt }}"
 
 

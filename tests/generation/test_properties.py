@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.generation.sampling import assert_same_run, parts, sampled
+from tests.generation.sampling import START, assert_same_run, parts, sampled
 from tests.support.models import EOS
 from tests.support.stacks import NEW
 
@@ -26,17 +26,19 @@ _SAMPLING = st.fixed_dictionaries(
     config=_SAMPLING,
     eagerness=st.sampled_from([0.0, 4.0, 7.0]),
     longest=st.integers(1, 30),
+    system=st.integers(0, 15),
     window=st.none() | st.integers(2, 12),
     graphs=st.sampled_from("01"),
     seed=st.integers(0, 99),
 )
-def test_any_settings_draw_stocks_tokens(train_both, config, eagerness, longest, window, graphs, seed):
+def test_any_settings_draw_stocks_tokens(train_both, config, eagerness, longest, system, window, graphs, seed):
     config |= {"generation_kwargs": {"sequence_bias": [[[EOS], eagerness]]}}
     model = {"family": "mistral", "model": {"sliding_window": window}}
-    scenario = sampled(config, prompt_lengths=(1, longest), seed=seed, **model)
+    scenario = sampled(config, prompt_lengths=(1, longest), system_prompt=system, seed=seed, **model)
     patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
     assert "shared prefill" in parts(patched)
+    assert START in parts(patched) or system < 8 or config["num_generations"] == 8
 
 
 @given(window=st.none() | st.integers(2, 80), writes=st.lists(st.integers(0, 70), min_size=1, max_size=8))

@@ -13,6 +13,7 @@ from tests.generation.sampling import (
     EAGER,
     ENDS_EARLY,
     GRAPHS,
+    START,
     TURNS,
     assert_same_run,
     both,
@@ -34,7 +35,7 @@ def generating_with(**settings):
 
 
 def test_a_small_batch_gets_no_part_that_adds_operators(train_both):
-    patched, stock = train_both(NEW, sampled(_ONE_STEP, calls_are_free=False))
+    patched, stock = train_both(NEW, sampled(_ONE_STEP, calls_are_free=False, system_prompt=20))
     assert_same_run(patched, stock)
     assert parts(patched) == {"shared prefill"}
     assert "the batch is too small" in reason(patched)
@@ -127,7 +128,7 @@ def test_with_dropout_or_hooks_every_module_gets_stocks_calls(train_both, scenar
 
 def test_rotary_frequencies_that_follow_the_longest_row_keep_every_row_running(train_both):
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 12}
-    patched, stock = train_both(NEW, sampled(model=rope))
+    patched, stock = train_both(NEW, sampled(model=rope, system_prompt=4))
     assert_same_run(patched, stock)
     assert parts(patched) == {"shared prefill", "the in-place cache"}
     assert "rotary frequencies" in reason(patched)
@@ -163,6 +164,10 @@ def all_prompts_alike(right, call):
     return right(call)[:1] * len(call.tokens)
 
 
+def start_cut_short(right, call, count):
+    return right(call, count - 1)
+
+
 def rows_mixed_up(right, cache, row, **options):
     return right(cache, 0, **options)
 
@@ -176,18 +181,19 @@ def seeing_padding(right, graph, window, slot):
     [
         ("the in-place cache", ("cache", "_appended", losing_a_key)),
         ("shared prefill", ("decoder_call:DecoderCall", "contents", all_prompts_alike)),
+        (START, ("decoder_call:DecoderCall", "first_columns", start_cut_short)),
         (TURNS, ("turns", "row_of", rows_mixed_up)),
         (GRAPHS, ("graphs:Graph", "_mask", seeing_padding)),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_the_probe_finds_a_planted_fault_and_only_that_part_steps_aside(workers, part, fault):
-    arguments = with_tools(sampled(_ONE_STEP))
+    arguments = with_tools(sampled(_ONE_STEP, system_prompt=20))
     flags = {"PATCHER_GRAPHS": "1"}
     patched = workers(NEW, True)(train_with, *arguments, functools.partial(planted, *fault), flags=flags)
     assert_same_run(patched, workers(NEW, False)(train_with, *arguments))
     assert f"without {part}, since it changes the model's logits" in reason(patched)
-    assert parts(patched) == (EAGER | {TURNS, GRAPHS}) - {part}
+    assert parts(patched) == (EAGER | {START, TURNS, GRAPHS}) - {part}
 
 
 def changes_left_by_an_interrupt(scenario, at_draw):

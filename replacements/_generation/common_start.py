@@ -1,0 +1,37 @@
+"""Prefills once what all prompts start with, such as a system prompt. Each row then goes on as in a later turn."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from replacements._generation import turns
+from replacements._generation.decoder_call import DecoderCall
+from replacements._packing.prefix_tree import common_prefix
+
+# The start takes a call, and lining its keys up with each row's padding takes the host about as long.
+_EXTRA_CALLS = 2
+
+
+def prefilled(forward: Callable[..., Any], call: DecoderCall, call_cost: float) -> turns.Continued | None:
+    """For prompts without pictures. None if a plain prefill is cheaper."""
+    count, width = call.tokens.shape
+    overhead = _EXTRA_CALLS * call_cost
+    if (count - 1) * width <= overhead:  # Told without a wait for the device.
+        return None
+    rows = call.attended_tokens()
+    start = rows[0][: min(common_prefix(rows[0], row[:-1]) for row in rows)]  # Each row has to run one token itself.
+    if (count - 1) * len(start) <= overhead or call.columns_of_text() < width:
+        return None
+    longest = max(range(count), key=lambda at: len(rows[at]))
+    columns, cache = width - len(rows[longest]) + len(start), deepcopy(call.cache)
+    first = call.rows(call.tokens.new_tensor([longest])).first_columns(columns).having(cache)
+
+    kept = [turns.Kept(np.array(start), None, getattr(cache, "layers", []))]
+    plan = turns.planned(call, kept, call_cost, one_call=False)
+    if plan.cost + columns + overhead >= count * width:
+        return None
+    forward(**first.arguments)
+    done = turns.continued(forward, call, plan)
+    return done._replace(tokens=done.tokens + columns)

@@ -1,0 +1,74 @@
+"""What all prompts start with is prefilled once, for stock's tokens and update."""
+
+from unittest import mock
+
+import pytest
+
+from tests.generation.sampling import (
+    GRAPHS,
+    START,
+    TURNS,
+    assert_same_run,
+    both,
+    parts,
+    reason,
+    sampled,
+    train_with,
+    with_tools,
+)
+from tests.generation.test_same_samples import WINDOWED
+from tests.support.stacks import NEW
+
+_SYSTEM_PROMPT = 40
+
+
+def with_a_system_prompt(**others):
+    """No row has a gradient, so that every call is generation's."""
+    return sampled({"max_steps": 1, "num_generations": 2}, system_prompt=_SYSTEM_PROMPT, rewards="equal", **others)
+
+
+def calls_cost_ten_tokens(trainer):
+    return mock.patch("replacements._generation.generate.call_cost", return_value=10)
+
+
+@pytest.mark.parametrize("model", [{}, WINDOWED, {"lora": {}}], ids=str)
+def test_a_system_prompt_runs_once(train_both, release, model):
+    patched, stock = train_both(release, with_a_system_prompt(**model))
+    assert_same_run(patched, stock)
+    assert START in parts(patched), reason(patched)
+    assert [each for each in patched.calls if each >= _SYSTEM_PROMPT] == [_SYSTEM_PROMPT]
+
+
+@pytest.mark.parametrize("tiny", ["qwen3_5_text", "lfm2", "falcon_h1", "gemma4_text"])
+def test_recurrent_states_and_reused_keys_go_on_from_it(train_both, tiny):
+    patched, stock = train_both(NEW, sampled({"max_steps": 1}, tiny=tiny, system_prompt=_SYSTEM_PROMPT))
+    assert_same_run(patched, stock)
+    assert START in parts(patched), reason(patched)
+
+
+def test_prompts_of_several_lengths_share_the_call_after_it(workers):
+    scenario = with_a_system_prompt(prompt_lengths=(3, 6), calls_are_free=False)
+    patched, stock = both(workers, NEW, train_with, scenario, calls_cost_ten_tokens)
+    assert_same_run(patched, stock)
+    assert patched.calls[:2] == [_SYSTEM_PROMPT, stock.calls[0] // 2 - 4 * _SYSTEM_PROMPT]
+
+
+def test_it_is_not_run_alone_where_each_length_would_need_a_call(workers):
+    """A full window cannot go back, so rows of different lengths cannot share a call."""
+    prompts = {"system_prompt": 8, "prompt_lengths": (3, 6)}
+    scenario = sampled({"max_steps": 1, "num_generations": 2}, calls_are_free=False, **prompts, **WINDOWED)
+    patched, stock = both(workers, NEW, train_with, scenario, calls_cost_ten_tokens)
+    assert_same_run(patched, stock)
+    assert START not in reason(patched)
+    assert patched.calls[0] == stock.calls[0] // 2
+
+
+def test_later_turns_and_graphs_go_on_from_it(workers):
+    patched, stock = both(workers, NEW, train_with, *with_tools(with_a_system_prompt()), flags={"PATCHER_GRAPHS": "1"})
+    assert_same_run(patched, stock)
+    assert parts(patched) >= {START, TURNS, GRAPHS}, reason(patched)
+
+
+def test_the_logged_savings_count_it(train_both):
+    patched, stock = train_both(NEW, with_a_system_prompt())
+    assert patched.logs[0]["patcher/tokens_saved"] == pytest.approx(1 - patched.tokens / stock.tokens)
