@@ -10,18 +10,20 @@ from replacements._generation import turns
 from replacements._generation.decoder_call import DecoderCall
 from replacements._packing.prefix_tree import common_prefix
 
-# The start takes a call, and lining its keys up with each row's padding takes the host about as long.
-_EXTRA_CALLS = 2
+# The start takes a call. Copying its cache, and lining the keys up with each row's padding, take the host's time too.
+_EXTRA_CALLS, _CALLS_PER_ROW = 2, 1 / 20
+# A call of one token would take a mixer's decode kernel, which may compute a little differently from its scan.
+_FEWEST_OWN_TOKENS = 2
 
 
 def prefilled(forward: Callable[..., Any], call: DecoderCall, call_cost: float) -> turns.Continued | None:
     """For prompts without pictures. None if a plain prefill is cheaper."""
     count, width = call.tokens.shape
-    overhead = _EXTRA_CALLS * call_cost
+    overhead = (_EXTRA_CALLS + _CALLS_PER_ROW * count) * call_cost
     if (count - 1) * width <= overhead:  # Told without a wait for the device.
         return None
     rows = call.attended_tokens()
-    start = rows[0][: min(common_prefix(rows[0], row[:-1]) for row in rows)]  # Each row has to run one token itself.
+    start = rows[0][: min(common_prefix(rows[0], row[:-_FEWEST_OWN_TOKENS]) for row in rows)]
     if (count - 1) * len(start) <= overhead or call.columns_of_text() < width:
         return None
     longest = max(range(count), key=lambda at: len(rows[at]))
@@ -29,7 +31,7 @@ def prefilled(forward: Callable[..., Any], call: DecoderCall, call_cost: float) 
     first = call.rows(call.tokens.new_tensor([longest])).first_columns(columns).having(cache)
 
     kept = [turns.Kept(np.array(start), None, getattr(cache, "layers", []))]
-    plan = turns.planned(call, kept, call_cost, one_call=False)
+    plan = turns.planned(call, rows, kept, call_cost, one_call=False)
     if plan.cost + columns + overhead >= count * width:
         return None
     forward(**first.arguments)

@@ -178,7 +178,7 @@ class Decoding:
     def _next_turn(self, forward: _Forward, call: DecoderCall) -> Any:
         lockstep = self._inspected.engine.joint_forward
         try:
-            plan = turns.planned(call, self._memory.kept, self._call_cost, one_call=lockstep)
+            plan = turns.planned(call, self._prompts, self._memory.kept, self._call_cost, one_call=lockstep)
         except StepAside as reason:  # The turn after this one may go on from it.
             self.reasons[Part.TURNS] = str(reason)
             return None

@@ -11,6 +11,7 @@ from replacements._distributed.agreement import agreed
 from replacements._generation import graphs
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
+from replacements._generation.state_probe import checking_states
 from replacements._model.inspected import Inspected, without_adapters
 from replacements._model.noise import changed_statistic, random_streams, statistics_of
 from replacements._model.precision import precision_of
@@ -113,7 +114,8 @@ class _Probe:
             decodings.append(Decoding(self._inspected, parts, memory, _CALL_COST, strict=True))
             return decodings[-1]
 
-        gaps = self._gaps(self._generate(decoding).logits, self._stock.logits)
+        with checking_states(self._inspected, self._device):
+            gaps = self._gaps(self._generate(decoding).logits, self._stock.logits)
         for part in set(must_run) - {Part.WEIGHTS, Part.ADAPTERS}.union(*(each.ran for each in decodings)):
             reasons = (each.reasons[part] for each in decodings if part in each.reasons)
             raise StepAside(next(reasons, "the model's generate does not reach its decoder as we expect"))

@@ -72,9 +72,8 @@ def row_of(cache: Any, row: int, *, as_views: bool) -> list[Any]:
     return [_combined([layer], keys, copied) for layer in cache.layers]
 
 
-def planned(call: DecoderCall, kept: list[Kept], call_cost: float, *, one_call: bool) -> Plan:
-    """The kept layers need not be filled yet."""
-    rows, width = call.attended_tokens(), call.tokens.size(1)
+def planned(call: DecoderCall, rows: list[list[int]], kept: list[Kept], call_cost: float, *, one_call: bool) -> Plan:
+    """`rows` are the call's tokens without padding. The kept layers need not be filled yet."""
     require_known_layers(call.cache)
     left_padded = call.attended is None or bool((call.attended[:, 1:] >= call.attended[:, :-1]).all())
     refuse(None if left_padded else "the prompts are not padded on the left")
@@ -84,7 +83,7 @@ def planned(call: DecoderCall, kept: list[Kept], call_cost: float, *, one_call: 
     refuse("the turn needs several calls, and ranks have to make the same" if one_call and groups[1:] else None)
     refuse("the turn brings a new picture" if groups[0].columns > call.columns_of_text() else None)
     cost = _tokens(groups) + (len(groups) - 1) * call_cost
-    return Plan(list(earlier), lengths, groups, cost if groups[0].columns < width else np.inf)
+    return Plan(list(earlier), lengths, groups, cost if groups[0].columns < call.tokens.size(1) else np.inf)
 
 
 def _tokens(groups: list[_Group]) -> int:

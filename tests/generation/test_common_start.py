@@ -1,8 +1,10 @@
 """What all prompts start with is prefilled once, for stock's tokens and update."""
 
+import functools
 from unittest import mock
 
 import pytest
+import torch
 
 from tests.generation.sampling import (
     GRAPHS,
@@ -24,7 +26,8 @@ _SYSTEM_PROMPT = 40
 
 def with_a_system_prompt(**others):
     """No row has a gradient, so that every call is generation's."""
-    return sampled({"max_steps": 1, "num_generations": 2}, system_prompt=_SYSTEM_PROMPT, rewards="equal", **others)
+    others = {"system_prompt": _SYSTEM_PROMPT, "prompt_lengths": (2, 9), "rewards": "equal"} | others
+    return sampled({"max_steps": 1, "num_generations": 2}, **others)
 
 
 def calls_cost_ten_tokens(trainer):
@@ -44,6 +47,27 @@ def test_recurrent_states_and_reused_keys_go_on_from_it(train_both, tiny):
     patched, stock = train_both(NEW, sampled({"max_steps": 1}, tiny=tiny, system_prompt=_SYSTEM_PROMPT))
     assert_same_run(patched, stock)
     assert START in parts(patched), reason(patched)
+
+
+def remembering_for_long(dtype, trainer):
+    """A few tokens then leave next to nothing in the state, and a system prompt much."""
+    for name, parameter in trainer.model.to(dtype).named_parameters():
+        if name.endswith(("dt_proj.bias", "dt_proj.weight", "A_log")):
+            parameter.data.fill_(-8 if name.endswith("bias") else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mixer_that_would_forget_its_state_prefills_whole_prompts_in_every_turn(workers, dtype):
+    scenario = with_a_system_prompt(tiny="jamba")
+    run = workers(NEW, True)(train_with, *with_tools(scenario), functools.partial(remembering_for_long, dtype))
+    assert f"without {START}, {TURNS}, since the model reads its recurrent state only for a single token" in reason(run)
+    assert "shared prefill" in parts(run)
+
+
+def test_each_row_runs_two_tokens_of_its_own(train_both):
+    patched, stock = train_both(NEW, with_a_system_prompt(prompt_lengths=(1, 1)))
+    assert_same_run(patched, stock)
+    assert patched.calls[:2] == [_SYSTEM_PROMPT - 1, 4 * 2]
 
 
 def test_prompts_of_several_lengths_share_the_call_after_it(workers):

@@ -38,7 +38,7 @@ def test_any_settings_draw_stocks_tokens(train_both, config, eagerness, longest,
     patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
     assert "shared prefill" in parts(patched)
-    assert START in parts(patched) or system < 8 or config["num_generations"] == 8
+    assert START in parts(patched) or system < 10 or config["num_generations"] == 8
 
 
 @given(window=st.none() | st.integers(2, 80), writes=st.lists(st.integers(0, 70), min_size=1, max_size=8))
