@@ -26,7 +26,8 @@ class PeakMemory:
         self._idle = self._peak() if self._reset() else math.nan
 
     def megabytes(self) -> float:
-        return math.nan if math.isnan(self._idle) else (self._peak() - self._idle) / 2**20
+        # Linux's counters are approximate, so a peak can read a little below the start.
+        return math.nan if math.isnan(self._idle) else max(self._peak() - self._idle, 0) / 2**20
 
     def _reset(self) -> bool:
         if self._device.type == "cuda":
