@@ -28,12 +28,12 @@ def prefilled(forward: Callable[..., Any], call: DecoderCall, call_cost: float) 
         return None
     longest = max(range(count), key=lambda at: len(rows[at]))
     columns, cache = width - len(rows[longest]) + len(start), deepcopy(call.cache)
-    first = call.rows(call.tokens.new_tensor([longest])).first_columns(columns).having(cache)
-
     kept = [turns.Kept(np.array(start), None, getattr(cache, "layers", []))]
     plan = turns.planned(call, rows, kept, call_cost, one_call=False)
     if plan.cost + columns + overhead >= count * width:
         return None
-    forward(**first.arguments)
+
+    first = call.rows(call.tokens.new_tensor([longest])).first_columns(columns).having(cache)
+    forward(**first.arguments)  # It fills the kept layers.
     done = turns.continued(forward, call, plan)
     return done._replace(tokens=done.tokens + columns)
