@@ -22,6 +22,7 @@ from benchmarks.phases import Generation, watching_generation
 from benchmarks.tool_loop import calling_tools
 from benchmarks.workloads import BY_NAME, WORDS, Workload
 from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
+from patcher._stack import with_stack_room
 
 OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
 UNTESTED, OWN_LOSS = "grpo-patcher, TRL untested", "grpo-patcher, own loss"
@@ -175,7 +176,7 @@ def _measured_training(trainer, setting, count_operators, turn):
     trainer.add_callback(Clock())
     trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
     with operators if count_operators else contextlib.nullcontext():
-        trainer.train()
+        with_stack_room(trainer.train)  # So that bad luck in the depth of its stack cannot slow the baseline.
     seconds, steps = measure.now(setting.device) - clock["start"], trainer.state.global_step
     counts = sum(tokens), len(tokens) / steps, operators.count / steps, operators.flops
     return Result(seconds, peak.megabytes(), *counts, update=None, step_seconds=np.diff(step_ends).tolist())

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from patcher import _announcements, _flags, _status
+from patcher._stack import with_stack_room
 from replacements._distributed.agreement import alone
 from replacements._model.swap import swapped
 from replacements._trl import generation, generation_batch, release, savings, sequence_parallel, window
@@ -56,7 +57,7 @@ def _train(trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs:
     with _status.recording(state.run), swapped("window", [(state, Window())]):
         interrupted = False
         try:
-            result = train(*args, **kwargs)
+            result = with_stack_room(train, *args, **kwargs)
         except (KeyboardInterrupt, SystemExit):
             interrupted = True  # The user must not have to wait for a backward pass.
             raise
@@ -114,4 +115,4 @@ def _speaks(trainer: Trainer) -> bool:
 
 def _evaluate(trainer: Trainer, evaluation_loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with swapped("in_step", [(state_of(trainer), True)]):
-        return evaluation_loop(*args, **kwargs)
+        return with_stack_room(evaluation_loop, *args, **kwargs)

@@ -21,6 +21,7 @@ from patcher._cli.verifying.launching import OUT_OF_DISK, OUT_OF_MEMORY
 from patcher._cli.verifying.precision import bits_of
 from patcher._cli.verifying.sampling import GENERATING_METHODS, Sampling
 from patcher._replay import meter
+from patcher._stack import with_stack_room
 from patcher._status import NOTHING, Feature, Status
 
 _Calls = list[tuple[Tensor, ...]]
@@ -146,7 +147,7 @@ def _train(trainer: Any) -> tuple[float, float]:
         parameter.detach().sum()
     peak = meter.PeakMemory(device)
     with contextlib.suppress(_Measured):
-        trainer.train()
+        with_stack_room(trainer.train)  # Stock too: its stack is not as deep here as in the user's program.
     return meter.now(device) - starts[STEPS - 1], peak.megabytes()
 
 
