@@ -4,6 +4,7 @@ Run as `python -m benchmarks.startup`. The libraries that the trainer needs are 
 they take seconds, and their noise would hide the difference.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,8 @@ print(1000 * (time.perf_counter() - start))
 
 def milliseconds(*modules):
     command = [sys.executable, "-c", _PROGRAM, *modules, "trl.trainer.grpo_trainer"]
-    times = [float(subprocess.check_output(command)) for _ in range(4)]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package has its bytecode.
+    times = [float(subprocess.check_output(command, env=environment)) for _ in range(4)]
     return statistics.median(times[1:])  # The first run warms the caches.
 
 

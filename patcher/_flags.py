@@ -20,6 +20,9 @@ NEEDS = {
 }
 """Each feature, and the one that it needs."""
 FEATURES = tuple(NEEDS)
+SCORING_FEATURES = tuple(name for name in FEATURES if name != "generation")
+ROW_FEATURES = ("packing", "sharing", "skipping")
+"""Those that a plan for a call's rows decides."""
 BACKENDS = ("auto", "cuda", "cpu", "triton", "torch")
 
 _PREFIX = "PATCHER_"

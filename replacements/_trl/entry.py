@@ -145,7 +145,7 @@ def _planned(trainer: Trainer, request: Request, merged: bool) -> Callable[[], S
         and state_of(trainer).watch
         and not agreement.on_every_rank(request.inspected.engine, not plan.why_rows_stay)
     ):
-        state_of(trainer).run.retract("packing", "sharing", "skipping")
+        state_of(trainer).run.retract(*_flags.ROW_FEATURES)
         raise _RowsStay
     if _flags.current().batch_invariant:
         require_invariance(request, plan)

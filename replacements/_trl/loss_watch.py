@@ -104,7 +104,7 @@ class LossWatch:
         with savings.keeping_the_work(trainer):
             restore()
         streams()
-        state.run.retract("packing", "sharing", "skipping")
+        state.run.retract(*_flags.ROW_FEATURES)
         if state.pictures:
             state.pictures.have_trained = False
         raise Contradicted

@@ -97,7 +97,7 @@ class _Step:
             return
         self._modules = request.inspected.modules
         if self._state.watch:  # The loss may ask for something else than was planned for.
-            self._state.run.retract("packing", "sharing", "skipping")
+            self._state.run.retract(*_flags.ROW_FEATURES)
 
         def regroup() -> bool:
             refuse(self._plan.why_rows_stay)

@@ -99,8 +99,10 @@ def _step(trainer: Trainer, training_step: Callable[..., Any], /, model: Any, *a
 def _end_step(trainer: Trainer) -> None:
     state = state_of(trainer)
     if state.total["rows"] == state.rows_before_the_step and state.window and state.window.watch:
-        state.run.retract(*(scoring := set(_flags.FEATURES) - {"generation"}))
-        _status.report_off(release.rival(trainer) or "the loss does not ask TRL for its scores", *scoring)
+        state.run.retract(*_flags.SCORING_FEATURES)
+        _status.report_off(
+            release.rival(trainer) or "the loss does not ask TRL for its scores", *_flags.SCORING_FEATURES
+        )
     state.rows_before_the_step = state.total["rows"]
     state.run.end_step()
     state.run.saved = savings.by_feature(trainer)

@@ -89,7 +89,7 @@ def require_same_scoring(trainer: Trainer, asked: Arguments, compute_entropy: bo
             observed.entropy_gradient[kind] = agreed(engine, compare)
         except StepAside as difference:
             observed.other_scoring = f"this TRL's scoring is not ours: {difference}"
-            state.run.retract(*set(_flags.FEATURES) - {"generation"})
+            state.run.retract(*_flags.SCORING_FEATURES)
             raise StepAside(observed.other_scoring) from None
         observed.checks[kind].passed(step)
     return TrlsWay(observed.entropy_gradient[kind])
