@@ -62,7 +62,9 @@ def _folder() -> Path:
 def _key(source: str, helpers: str | None, trl_version: str, folder: Path) -> str:
     """No flag is in the key: the rewritten code reads the flags as it runs."""
     interpreter = (importlib.util.MAGIC_NUMBER, sys.flags.optimize)
-    digest = hashlib.sha256(repr((trl_version, interpreter, folder, source, helpers)).encode())
+    digest = hashlib.sha256(repr((trl_version, interpreter, folder, len(source), helpers is None)).encode())
+    for text in (source, helpers or ""):
+        digest.update(text.encode())
     transforms = Path(__file__).with_name("transforms")
     for path in [Path(__file__), transforms / "tested.json", *sorted(transforms.glob("*.py"))]:
         digest.update(path.read_bytes())

@@ -1,21 +1,28 @@
-"""What the rewritten trainer calls. Only this folder sees a trainer, and only the transforms may use these names."""
+"""What the rewritten trainer calls. Only this folder sees a trainer, and only the transforms may use these names.
 
-from replacements._trl.entry import score
-from replacements._trl.generation import generate
-from replacements._trl.generation_batch import keeps_old_logprobs, scored_in_parts, served_ahead
-from replacements._trl.registration import register
-from replacements._trl.scores import LossCall, returned_mask, with_mask
-from replacements._trl.window import micro_step
+Importing TRL needs only `register`. The rest takes a hundred modules, which load when a trainer is first used.
+"""
 
-__all__ = [
-    "LossCall",
-    "generate",
-    "keeps_old_logprobs",
-    "micro_step",
-    "register",
-    "returned_mask",
-    "score",
-    "scored_in_parts",
-    "served_ahead",
-    "with_mask",
-]
+import importlib
+from typing import Any
+
+from replacements._trl.registration import register as register
+
+_RUNTIME = {
+    "entry": ("score",),
+    "generation": ("generate", "rolling_out"),
+    "generation_batch": ("keeps_old_logprobs", "scored_in_parts", "served_ahead", "train_dataloader"),
+    "loop": ("evaluation_loop", "get_batch_samples", "train", "training_step"),
+    "scores": ("LossCall", "returned_mask", "with_mask"),
+    "window": ("micro_step",),
+}
+
+
+def __getattr__(wanted: str) -> Any:
+    if not any(wanted in names for names in _RUNTIME.values()):
+        raise AttributeError(f"module {__name__!r} has no attribute {wanted!r}")
+    # All at once: inside a step, a module could import a function that another library has replaced for that step.
+    for path, names in _RUNTIME.items():
+        module = importlib.import_module(f"{__name__}.{path}")
+        globals().update({name: getattr(module, name) for name in names})
+    return globals()[wanted]

@@ -1,33 +1,14 @@
 """What differs between TRL's releases at run time. The scorer asks here, and knows no version."""
 
-import functools
 import sys
-from typing import Any, NamedTuple
-
-from packaging.specifiers import SpecifierSet
+from typing import Any
 
 from replacements._trl.protocol import Trainer
+from replacements._trl.registration import Release
 from replacements._trl.state import state_of
 
 SCORING = "scoring"
 """Among the unknown parts, the logprob method and its helpers."""
-
-
-class Release(NamedTuple):
-    trainer: str
-    like: str
-    """The tested release that is most like it. What we know of that one only predicts what an unknown part does."""
-    unknown: tuple[str, ...]
-    """The parts whose code differs from that release's."""
-    note: str = ""
-
-    def within(self, versions: str) -> bool:
-        return _within(self.like, versions)
-
-
-@functools.cache
-def _within(version: str, versions: str) -> bool:
-    return version in SpecifierSet(versions)
 
 
 def release_of(trainer: Trainer) -> Release:

@@ -50,6 +50,12 @@ def test_importing_patcher_imports_nothing_heavy():
     assert result.stdout.strip() == "set()"
 
 
+def test_the_run_time_loads_whole_on_first_use_and_not_with_trl():
+    loaded = "print(*(f'replacements._trl.{name}' in sys.modules for name in ('entry', 'generation', 'state')))\n"
+    result = run_python(f"{IMPORT}{loaded}from replacements._trl import train\n{loaded}")
+    assert result.stdout.splitlines() == ["False False False", "True True True"], result.stderr
+
+
 def test_a_warm_cache_needs_no_libcst_and_trl_is_not_written_to(toy):
     assert [toy.outcome(), toy.outcome()] == ["rewritten", "cached"]
     assert (toy.site / "trl/trainer/grpo_trainer.py").read_text() == SOURCE

@@ -261,9 +261,10 @@ def counting_tokens(model):
 
 
 def free_calls(scenario):
-    schedule = sys.modules.get("replacements._scoring.schedule")
-    if schedule is None or not scenario.calls_are_free:
+    if "replacements._trl" not in sys.modules or not scenario.calls_are_free:
         return contextlib.nullcontext()
+    from replacements._scoring import schedule
+
     calls = schedule.calls
     stack = contextlib.ExitStack()
     stack.enter_context(

@@ -80,6 +80,8 @@ def _serve(patched):
     warnings.simplefilter("ignore")
     if patched:
         importlib.import_module("patcher")
+        # Loaded now: a module that first loaded under one test's mock would keep that mock.
+        assert importlib.import_module("replacements._trl").score
     while sys.stdin.buffer.peek(1):
         try:
             module, name, args, kwargs, flags = pickle.load(sys.stdin.buffer)
