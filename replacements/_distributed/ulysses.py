@@ -10,8 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
 from replacements._step_aside import StepAside
 
@@ -63,7 +62,7 @@ class Split:
     def joined(self, values: Tensor) -> Tensor:
         """[slice, size] on each rank becomes [total, size] on all."""
         after = self.total + self._filler - self.start - self.length
-        return self.summed(pad(values, (0, 0, self.start, after)))[: self.total]
+        return self.summed(nn.functional.pad(values, (0, 0, self.start, after)))[: self.total]
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[slice, heads, size] becomes [total, own heads, size], in one exchange."""
@@ -84,7 +83,7 @@ class Split:
 
     def to_positions(self, output: Tensor) -> Tensor:
         """[total, own heads, size] becomes [slice, heads, size]."""
-        whole = pad(output, (0, 0, 0, 0, 0, self._filler)) if self._filler else output
+        whole = nn.functional.pad(output, (0, 0, 0, 0, 0, self._filler)) if self._filler else output
         return self._exchanged(whole.unflatten(0, (self._ranks, -1))).transpose(0, 1).flatten(1, 2)
 
     def own_heads(self, values: Tensor) -> Tensor:

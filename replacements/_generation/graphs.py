@@ -10,8 +10,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
 from replacements._generation import replay
 from replacements._generation.cache import attention_layers, require_known_layers, stored_dtype, window_of
@@ -77,13 +76,15 @@ class Graph:
         )
         self._held = held
         self._attended = {
-            window: pad(attended[:, length - count :], (0, self._steps), value=1).bool()
+            window: nn.functional.pad(attended[:, length - count :], (0, self._steps), value=1).bool()
             for window, count in held.items()
         }
         dtype = stored_dtype(attention, self._device)
         self._buffers = []
         for layer in self._layers:
-            keys, values = (pad(each.to(dtype), (0, 0, 0, self._steps)) for each in (layer.keys, layer.values))
+            keys, values = (
+                nn.functional.pad(each.to(dtype), (0, 0, 0, self._steps)) for each in (layer.keys, layer.values)
+            )
             self._buffers.append((keys, values))
             self._point(layer, keys, values)
         self._replay: replay.Replay | None = None

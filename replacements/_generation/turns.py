@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
 from replacements._generation.cache import has_keys, require_known_layers, window_of
 from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall
@@ -155,7 +154,10 @@ def _stacked(caches: list[list[Any]], dropped: list[int], width: int) -> list[An
         ends = [max(each.size(2) - count, 0) for each, count in zip(tensors, dropped, strict=True)]
         parts = (each[:, :, max(end - held, 0) : end] for each, end in zip(tensors, ends, strict=True))
         return torch.cat(
-            [each if each.size(2) == held else pad(each, (0, 0, held - each.size(2), 0)) for each in parts]
+            [
+                each if each.size(2) == held else nn.functional.pad(each, (0, 0, held - each.size(2), 0))
+                for each in parts
+            ]
         )
 
     result = []

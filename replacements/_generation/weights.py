@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from replacements._model.inspected import Inspected
 from replacements._model.memory import free_and_total
@@ -62,6 +61,6 @@ def _product_with(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[T
     onednn = torch.ops.mkldnn
     pays = weight.is_cpu and weight.dtype == torch.bfloat16 and weight.numel() >= _SMALLEST_TO_PACK
     if not (pays and torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()):
-        return functools.partial(linear, weight=weight, bias=bias)
+        return functools.partial(nn.functional.linear, weight=weight, bias=bias)
     packed = onednn._reorder_linear_weight(weight, max(rows, 1))
     return lambda input: onednn._linear_pointwise(input.bfloat16(), packed, bias, "none", [], "")

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
-from torch.nn.functional import scaled_dot_product_attention
 
 from replacements._packing.gather import Gather
 from replacements._packing.prefix_tree import PrefixTree, Segment
@@ -103,7 +102,9 @@ def fused_attention(
     if groups > 1 and not (query.is_cpu and _cpu_kernel_takes_groups()):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     causal, grouped = mask is None, groups > 1
-    output = scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+    output = nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
+    )
     return output.transpose(1, 2)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from replacements._distributed.agreement import on_every_rank
 from replacements._distributed.ulysses import Split
@@ -110,7 +109,7 @@ class Proofs:
     def check_padding(self) -> None:
         """The rows get padding, and one more row beside them."""
         count, length = self._ids.shape
-        ids = pad(torch.cat([self._ids, self._ids[-1:].flip(1)]), (0, _PADDING))
+        ids = nn.functional.pad(torch.cat([self._ids, self._ids[-1:].flip(1)]), (0, _PADDING))
         inputs = self._batch(ids)
         inputs["attention_mask"][:count, length:] = 0
         places = torch.arange(ids.numel()).view(ids.shape)[:count, :length].flatten()

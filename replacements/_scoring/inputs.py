@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
 from replacements._distributed.ulysses import Split
 from replacements._model import checkpoints
@@ -116,7 +115,7 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
     inputs |= {name: types[rows] for name, types in batch.extras.token_types.items()}
     inputs = {name: values.gather(1, order) for name, values in inputs.items()}
     if length > width:
-        inputs = {name: pad(values, (0, length - width)) for name, values in inputs.items()}
+        inputs = {name: nn.functional.pad(values, (0, length - width)) for name, values in inputs.items()}
     inputs |= (batch.extras._replace(blank=frozenset()) if keep_padding else batch.extras).images_of(numbers)
     positions = prompt_width - 1 + column - shift[row] - length
     # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.

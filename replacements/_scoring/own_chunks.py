@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from patcher import _flags
 from replacements._model.own_head import OwnHead
@@ -47,7 +47,9 @@ def score_in_chunks(
         return score_positions(logits.resolve_neg(), every, targets.to(logits.device), scale)
 
     parts = [
-        checkpoint(score, *chunk, use_reentrant=False) if torch.is_grad_enabled() else score(*chunk)
+        torch.utils.checkpoint.checkpoint(score, *chunk, use_reentrant=False)
+        if torch.is_grad_enabled()
+        else score(*chunk)
         for chunk in zip(states.split(size), targets.split(size), strict=True)
     ]
     first_time = Snapshot(modules)  # By the backward pass, the caller may have switched adapters or left a mode.

@@ -1,8 +1,8 @@
 """Sampling masks: a token's probability among only those that the sampler could have drawn in its place."""
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from patcher import _flags
 from replacements._model.head import vocabulary_of
@@ -55,5 +55,5 @@ def logprobs_within(
     size = max(1, int((_flags.current().chunk_mb or _CHUNK_MB) * 2**20) // (4 * max(len(ids), columns.size(1))))
     chunks = zip(states.split(size), columns.split(size), rivals.split(size), strict=True)
     if torch.is_grad_enabled():
-        return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+        return torch.cat([torch.utils.checkpoint.checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
     return torch.cat([score(*chunk) for chunk in chunks])

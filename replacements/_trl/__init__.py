@@ -21,7 +21,7 @@ _RUNTIME = {
 def __getattr__(wanted: str) -> Any:
     if not any(wanted in names for names in _RUNTIME.values()):
         raise AttributeError(f"module {__name__!r} has no attribute {wanted!r}")
-    # All at once: inside a step, a module could import a function that another library has replaced for that step.
+    # All at once, so that no later step waits for an import.
     for path, names in _RUNTIME.items():
         module = importlib.import_module(f"{__name__}.{path}")
         globals().update({name: getattr(module, name) for name in names})

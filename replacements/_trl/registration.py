@@ -1,4 +1,7 @@
-"""The trainer's class decorator. It wraps the methods that the trainer mostly inherits, and cannot be rewritten in."""
+"""The trainer's class decorator. It wraps the methods that the trainer mostly inherits, and cannot be rewritten in.
+
+It loads with TRL, so it imports none of the run time, and names the wrappers by string.
+"""
 
 import functools
 import inspect
@@ -61,4 +64,6 @@ def _wrap(trainer_class: Any, name: str, around: str) -> None:
         replaced = own.__get__(self) if own else getattr(super(trainer_class, self), name)
         return getattr(_trl, around)(self, replaced, *args, **kwargs)
 
+    # pickle finds a function by these, and the copied ones can name the base class's method.
+    method.__module__, method.__qualname__ = trainer_class.__module__, f"{trainer_class.__qualname__}.{name}"
     setattr(trainer_class, name, method)

@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
 from replacements._model.swap import swapped
 from replacements._scoring.extras import IMAGE_TENSORS, images_by_row
@@ -47,7 +46,10 @@ def _joined(name: str, parts: list[Any], size: int) -> Any:
         raise StepAside(f"the batch's {name} has another shape in each micro-batch")
     if len({part.shape for part in parts}) > 1:  # TRL trims each micro-batch to its own longest completion.
         width, filler = max(part.size(1) for part in parts), -1 if name == SAMPLING_MASK else 0
-        parts = [pad(part, (0, 0) * (part.ndim - 2) + (0, width - part.size(1)), value=filler) for part in parts]
+        parts = [
+            nn.functional.pad(part, (0, 0) * (part.ndim - 2) + (0, width - part.size(1)), value=filler)
+            for part in parts
+        ]
     return torch.cat(parts)
 
 

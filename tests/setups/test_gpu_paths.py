@@ -32,7 +32,9 @@ _UNPACKED = {"PATCHER_DISABLE": "packing"}
 def test_one_key_head_under_a_window_never_has_a_stride_of_zero(length, query_heads):
     tree = PrefixTree([tuple(range(length)), (*range(9), 1000)], share=True)
     query, key = (torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (query_heads, 1))
-    with mock.patch.object(batched, "scaled_dot_product_attention", side_effect=lambda query, *_, **__: query) as sdpa:
+    with mock.patch(
+        "torch.nn.functional.scaled_dot_product_attention", side_effect=lambda query, *_, **__: query
+    ) as sdpa:
         attention = batched.BatchedAttention(tree, Visibility(window=16), query, needs_mask=False)
         attention(query, key, key, lambda *tensors: batched.fused_attention(*tensors, dropout=0.0, scale=None))
     assert any(call.args[3] is not None for call in sdpa.call_args_list)
