@@ -47,3 +47,9 @@ endif()
 
 install(TARGETS _grpo_kernels LIBRARY DESTINATION .)
 install(FILES _grpo_kernels.pyi DESTINATION .)
+
+# nanobind and its hash map are linked in, and their licences ask that their notices travel with the binary.
+file(GLOB nanobind_licence ${NB_DIR}/../nanobind-*.dist-info/licenses/LICENSE)
+install(FILES ${nanobind_licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)
+file(GLOB robin_map_header ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h)  # Its only copy of the notice.
+install(FILES ${robin_map_header} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/robin-map)

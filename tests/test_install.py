@@ -117,6 +117,13 @@ def test_a_wheel_from_the_sdist_has_cuda_kernels_without_a_toolkit_and_trains(wh
     assert "trained on cpu" in train(clean)
 
 
+def test_a_wheel_holds_the_notices_of_what_it_links(wheel_and_log):
+    with zipfile.ZipFile(wheel_and_log[0]) as archive:
+        notices = b"".join(archive.read(name) for name in archive.namelist() if ".dist-info/licenses/" in name)
+    for line in (b"Apache License", b"Redistributions in binary form must reproduce", b"MIT License"):
+        assert line in notices
+
+
 @where_pypi_has_nvcc
 def test_an_openmp_that_is_not_torchs_fails_the_release_and_a_missing_one_leaves_torch_to_run(wheel_and_log, tmp_path):
     clean = with_wheel(wheel_and_log[0], tmp_path)
