@@ -78,7 +78,7 @@ def _parent(release):
     deepspeed = ROOT / ".stacks" / "deepspeed"
     assert deepspeed.exists(), "DeepSpeed is not installed: run `make setup`"
     path = os.pathsep.join([environment(release)["PYTHONPATH"], str(deepspeed)])
-    worker = Worker(release, False, PYTHONPATH=path, DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+    worker = Worker(release, patched=None, PYTHONPATH=path, DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
     atexit.register(worker.close)
     return worker
 

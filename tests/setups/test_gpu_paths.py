@@ -9,11 +9,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from replacements._model import memory
-from replacements._packing import batched
-from replacements._packing.prefix_tree import PrefixTree
-from replacements._packing.visibility import Visibility
-from replacements._step_aside import StepAside
 from tests.features.test_training import FEATURES, ONE_AT_A_TIME
 from tests.parity.scenarios import NON_REENTRANT
 from tests.scoring.test_models import hook_the_head
@@ -30,6 +25,10 @@ _UNPACKED = {"PATCHER_DISABLE": "packing"}
 @pytest.mark.parametrize("query_heads", [1, 4])
 @pytest.mark.parametrize("length", [33, 65, 600])
 def test_one_key_head_under_a_window_never_has_a_stride_of_zero(length, query_heads):
+    from replacements._packing import batched
+    from replacements._packing.prefix_tree import PrefixTree
+    from replacements._packing.visibility import Visibility
+
     tree = PrefixTree([tuple(range(length)), (*range(9), 1000)], share=True)
     query, key = (torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (query_heads, 1))
     with mock.patch(
@@ -176,11 +175,16 @@ _APPLE = {"recommended_max_memory": lambda: 1000, "current_allocated_memory": la
     ids=["xpu", "xpu on torch 2.5", "an xpu that cannot tell", "mps"],
 )
 def test_free_memory_is_the_accelerators_own(kind, functions, free):
+    from replacements._model import memory
+
     assert all(hasattr(getattr(torch, kind), name) for name in functions.keys() - {"mem_get_info"})
     with mock.patch("torch.get_device_module", return_value=SimpleNamespace(**functions)):
         assert memory.free_and_total(torch.device(kind), 1) == (free, 1000)
 
 
 def test_and_never_the_hosts():
+    from replacements._model import memory
+    from replacements._step_aside import StepAside
+
     with mock.patch("torch.get_device_module", return_value=object()), pytest.raises(StepAside, match="MAX_TOKENS"):
         memory.free_and_total(torch.device("xla"), 1)

@@ -28,7 +28,7 @@ class Forks:
         path = os.pathsep.join([*map(str, library_folders(release)), environment()["PYTHONPATH"]])
         if path not in self._workers:
             interpreted = {"TRITON_INTERPRET": "1"} if Version(release).release[:2] == (1, 15) else {}
-            self._workers[path] = Worker(NEW, patched=False, PYTHONPATH=path, **interpreted)
+            self._workers[path] = Worker(NEW, patched=None, PYTHONPATH=path, **interpreted)
         job = pickle.dumps((function, args))
         replies = self._workers[path](_in_forks, str(trl or trl_folder(release)), modes, job, flags=flags)
         results = [pickle.loads(reply) for reply in replies]
@@ -75,6 +75,8 @@ def _fork(trl, patched, job):
                 importlib.import_module("patcher")
             function, args = pickle.loads(job)
             reply = pickle.dumps((True, function(*args)))
+            trainer = getattr(sys.modules.get("trl.trainer.grpo_trainer"), "GRPOTrainer", None)
+            assert patched or not hasattr(trainer, "_patcher_release"), f"{function.__name__} patched a stock fork"
         except Exception:  # noqa: BLE001 (the caller raises it again)
             reply = pickle.dumps((False, traceback.format_exc()))
         with os.fdopen(writing, "wb") as pipe:

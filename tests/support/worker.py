@@ -47,7 +47,8 @@ class WorkerError(Exception):
 
 class Worker:
     def __init__(self, release, patched, **variables):
-        command = [sys.executable, "-m", __name__, "patched" if patched else "stock"]
+        """With `patched=None`, the worker is a parent of forks, and each of those is stock or patched."""
+        command = [sys.executable, "-m", __name__, {True: "patched", False: "stock", None: "parent"}[patched]]
         self._process = subprocess.Popen(
             command, env=environment(release, **variables), stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
@@ -74,11 +75,21 @@ class Worker:
         self._process.communicate(timeout=_TIME_LIMIT)
 
 
-def _serve(patched):
+class _RefusePatcher:
+    """A stock worker is the oracle of later tests too, and `patcher` would rewrite any trainer that they import."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        assert name != "patcher", "a stock worker must not import `patcher`: import it in the function that needs it"
+
+
+def _serve(kind):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     warnings.simplefilter("ignore")
-    if patched:
+    if kind == "stock":
+        sys.meta_path.insert(0, _RefusePatcher)
+    elif kind == "patched":
         importlib.import_module("patcher")
         # Loaded now: a module that first loaded under one test's mock would keep that mock.
         assert importlib.import_module("replacements._trl").score
@@ -87,8 +98,6 @@ def _serve(patched):
             module, name, args, kwargs, flags = pickle.load(sys.stdin.buffer)
             with mock.patch.dict(os.environ, flags):
                 reply = pickle.dumps((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
-            trainer = getattr(sys.modules.get("trl.trainer.grpo_trainer"), "GRPOTrainer", None)
-            assert patched or not hasattr(trainer, "_patcher_release"), f"importing {module} patched a stock worker"
         except Exception:  # noqa: BLE001 (the caller raises it again)
             reply = pickle.dumps((False, traceback.format_exc()))
         replies.write(reply)
@@ -99,4 +108,4 @@ def _serve(patched):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1] == "patched")
+    _serve(sys.argv[1])
