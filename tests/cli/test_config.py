@@ -164,7 +164,7 @@ def test_a_bad_file_is_refused_with_its_cause(read, content, message):
 @pytest.mark.parametrize("release", [OLD, OLDEST])
 def test_an_earlier_release_has_its_own_keys_and_defaults(forks, release):
     values = {"torch_dtype": "float16", "trust_remote_code": True, "max_prompt_length": "64", "dataset_name": "d"}
-    config = forks(release, False, config_from, "grpo.yaml", values)
+    config = forks(release, True, config_from, "grpo.yaml", values)
     assert (config.dtype, config.loading["trust_remote_code"], config.left_out) == ("float16", True, ["dataset_name"])
     assert config.settings["max_prompt_length"] == 64
     assert (config.settings["beta"], config.autocast) == ((0, True) if release == OLD else (0.04, False))
