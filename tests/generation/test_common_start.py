@@ -1,6 +1,7 @@
 """What all prompts start with is prefilled once, for stock's tokens and update."""
 
 import functools
+import sys
 from unittest import mock
 
 import pytest
@@ -31,6 +32,8 @@ def with_a_system_prompt(**others):
 
 
 def calls_cost_ten_tokens(trainer):
+    if "patcher" not in sys.modules:  # The mock would import it into the stock worker.
+        return None
     return mock.patch("replacements._generation.generate.call_cost", return_value=10)
 
 
