@@ -20,6 +20,7 @@ def calling_tools(trainer, turns, answer, calls_again=lambda ids: True):
 
     render = trainer.processing_class.apply_chat_template
     trainer.processing_class.apply_chat_template = describe
-    trainer.tools, trainer.max_tool_calling_iterations = [look_up], turns - 1
+    trainer.tools = trainer._standalone_tools = [look_up]
+    trainer.max_tool_calling_iterations = turns - 1
     trainer._tokenizer.response_template = {}
     return mock.patch("trl.trainer.grpo_trainer.parse_response", parse)

@@ -48,6 +48,8 @@ class Flags(NamedTuple):
     """The most tokens that merging may put into one model call. None: chosen for the device."""
     trust_hooks: bool = False
     """The user's word that their callbacks and `training_step` do not look at gradients between micro-steps."""
+    compile: str = "auto"
+    """`auto`: layers are compiled once the run is known to repay it. `1`: from the first step. `0`: never."""
     graphs: bool = False
     """Decode steps are replayed as CUDA graphs."""
     batch_invariant: bool = False
@@ -95,6 +97,10 @@ def _backend(text: str) -> str:
     return text
 
 
+def _auto_or_boolean(text: str) -> str:
+    return text if text == "auto" else str(int(_boolean(text)))
+
+
 def _megabytes(text: str) -> float:
     number = float(text)
     if not 0 < number * 2**20 < math.inf:
@@ -121,6 +127,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_CHUNK_MB": (_megabytes, "a positive number of megabytes, up to 1e300"),
     "PATCHER_MAX_TOKENS": (_positive_integer, "a whole number of tokens, from 1"),
     "PATCHER_TRUST_HOOKS": (_boolean, _A_BOOLEAN),
+    "PATCHER_COMPILE": (_auto_or_boolean, f"auto, {_A_BOOLEAN}"),
     "PATCHER_GRAPHS": (_boolean, _A_BOOLEAN),
     "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
     "PATCHER_SEQUENCE_PARALLEL": (_count, "a whole number of ranks, from 1 to a billion"),

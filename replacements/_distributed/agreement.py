@@ -1,6 +1,8 @@
 """Decisions that all ranks take together, since each rank's calls would otherwise wait for ones that never come."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,7 @@ from replacements._distributed.engine import Engine
 from replacements._step_aside import OwnLogits, StepAside
 
 _Choice = TypeVar("_Choice")
+_PATIENCE = timedelta(hours=1)
 
 
 def agreed(engine: Engine, choose: Callable[[], _Choice]) -> _Choice:
@@ -44,6 +47,23 @@ def largest(values: list[int]) -> list[int]:
     tensor = torch.tensor(values, dtype=torch.long, device=_device())
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()
+
+
+@contextmanager
+def waiting_for_all() -> Iterator[None]:
+    """Every rank leaves once all are done. They meet in the store, since a collective call has the user's timeout."""
+    if alone():
+        yield
+        return
+    store = dist.distributed_c10d._get_default_store()
+    try:
+        yield
+    finally:  # A rank that fails does not wait, nor keep the others waiting.
+        meeting, earlier = divmod(store.add("grpo-patcher/arrivals", 1) - 1, dist.get_world_size())
+        key = f"grpo-patcher/meeting/{meeting}"
+        if earlier == dist.get_world_size() - 1:
+            store.set(key, "over")
+    store.wait([key], _PATIENCE)
 
 
 def alone() -> bool:

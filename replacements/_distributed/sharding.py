@@ -45,6 +45,11 @@ def local_values(model: nn.Module, parameter: Tensor) -> Tensor:
     return values.data
 
 
+def shard_of(parameter: Tensor | None) -> Tensor | None:
+    """This rank's part under ZeRO-3 or FSDP2. None for a weight that FSDP2 holds gathered just now."""
+    return getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", None))
+
+
 def require_head_in_reach(model: nn.Module, head: nn.Module) -> None:
     """FSDP2 gathers a unit for the backward pass when its output gets a gradient, and ours skip all but these two."""
     if is_fsdp_unit(model):

@@ -1,18 +1,20 @@
-"""Writes new keys and values into spare room. transformers copies a layer's whole cache for each token."""
+"""What we know of transformers' cache, and the static one that stands in for it while tokens are decoded."""
 
-import functools
-from contextlib import AbstractContextManager
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils import _pytree
 
+from replacements._generation.decoder_call import DecoderCall, tensors_in
 from replacements._model.swap import swapped
 from replacements._step_aside import refuse
 
-# A buffer grows by this many tokens, so it is never much larger than transformers' own.
-_SPARE_TOKENS = 64
-_ROOM = "_patcher_room"
+KEYS = ("keys", "values")
 _APPENDING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _OWNERS_OF_KEYS = (*_APPENDING, "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
@@ -30,58 +32,128 @@ def require_known_layers(cache: Any) -> None:
     refuse(None if other is None else f"the model's cache has a {type(other).__name__}")
 
 
+def with_company(call: DecoderCall, rows: list[int]) -> list[int]:
+    """A lone padded row runs twice. In transformers 5.0 to 5.14, mixers mask padding only in a batch of several."""
+    layers = getattr(call.cache, "layers", ())
+    only_keys = _is_transformers(call.cache, ("DynamicCache",)) and all(
+        _is_transformers(it, _APPENDING) for it in layers
+    )
+    is_safe = len(rows) > 1 or only_keys or call.attended is None or bool(call.attended[rows[0]].all())
+    return rows if is_safe else rows * 2
+
+
 def has_keys(layer: Any) -> bool:
     return getattr(layer, "keys", None) is not None and layer.keys.ndim == 4
-
-
-def attention_layers(cache: Any) -> list[Any]:
-    return [each for each in getattr(cache, "layers", ()) if _is_transformers(each, _OWNERS_OF_KEYS) and has_keys(each)]
 
 
 def window_of(layer: Any) -> int | None:
     return getattr(layer, "sliding_window", None)
 
 
-def stored_dtype(attention: str, device: torch.device) -> torch.dtype | None:
-    """Autocast would cast the whole cache for each token, to the same bits. None: each tensor keeps its dtype."""
-    casts = attention == "sdpa" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if casts else None
+def emptied(cache: Any, rows: int) -> Any:
+    """A cache with the same layers for another number of rows, with no keys and with states of zero."""
+
+    def zeros(state: Tensor) -> Tensor:
+        return state.new_zeros((rows, *state.shape[1:]) if state.ndim else ())
+
+    result = copy(cache)
+    result.layers = [copy(each) for each in cache.layers]
+    for layer in result.layers:
+        if has_keys(layer):
+            layer.keys, layer.values = layer.keys[:, :, :0], layer.values[:, :, :0]
+        vars(layer).update(_pytree.tree_map_only(Tensor, zeros, vars(layer)))
+    return result
 
 
-def written_in_place(cache: Any, dtype: torch.dtype | None, steps: int) -> AbstractContextManager[None]:
-    """For a cache that has been prefilled, and gets at most `steps` more tokens."""
-    layers = attention_layers(cache)
-    refuse(None if layers else "the model's cache has no layer of keys that we know")
-    return swapped(
-        "update", [(layer, functools.partial(_update, layer, dtype, min(steps, _SPARE_TOKENS))) for layer in layers]
-    )
+def _states_of(layer: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(layer).items() if name not in KEYS and isinstance(value, Tensor | dict)}
 
 
-def _update(layer: Any, dtype: torch.dtype | None, spare: int, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
-    window = window_of(layer)
-    if window is not None:
-        layer.cumulative_length += keys.size(2)
-    keys, layer.keys = _appended(layer.keys, keys, window, dtype, spare)
-    values, layer.values = _appended(layer.values, values, window, dtype, spare)
-    return keys, values
+class StaticCache:
+    """Buffers of fixed shapes and addresses, for one number of rows and a stretch of tokens.
 
-
-def _appended(
-    old: Tensor, new: Tensor, window: int | None, dtype: torch.dtype | None, spare: int
-) -> tuple[Tensor, Tensor]:
-    """What attention reads now, and what the layer keeps.
-
-    The kept view carries its buffer. So whatever replaces it, such as `reorder_cache`, also frees the buffer.
+    A layer's buffer has the keys that it held, and then a slot for each step. Its mask hides the slots to come. The
+    slot is a tensor, so every step launches the very same operators. Recurrent states are written in place already.
     """
-    length, added = old.size(2), new.size(2)
-    buffer, end = vars(old).get(_ROOM, (old, length))
-    if end + added > buffer.size(2):
-        shape = (*old.shape[:2], length + max(added, spare), old.size(3))
-        buffer, end = old.new_empty(shape, dtype=dtype or old.dtype), length
-        buffer.narrow(2, 0, length).copy_(old)
-    buffer.narrow(2, end, added).copy_(new)
-    kept = whole = buffer.narrow(2, end - length, length + added)
-    if window is not None and length + added >= window:
-        kept = whole[:, :, 1 - window :]
-    vars(kept)[_ROOM] = buffer, end + added
-    return whole, kept
+
+    def __init__(self, cache: Any, attended: Tensor, least_steps: int, block: int, dtype: torch.dtype | None) -> None:
+        """`attended` is the mask of the cached tokens. Lengths are multiples of `block`. `dtype` is for the buffers."""
+        self.cache, self.length, self.lengths_read = cache, attended.size(1), 0
+        self._first_length = self.length
+        layers = {number: each for number, each in enumerate(cache.layers) if has_keys(each)}
+        self._held = {window_of(each): each.keys.size(2) for each in layers.values()}
+        refuse("the model has windows of several sizes" if len(self._held.keys() - {None}) > 1 else None)
+        sizes = {window: -(-(held + least_steps) // block) * block for window, held in self._held.items()}
+        self.room = min((sizes[window] - held for window, held in self._held.items()), default=torch.inf)
+        """The steps that are left."""
+
+        self._slots = {window: attended.new_full((1,), held, dtype=torch.long) for window, held in self._held.items()}
+        self._buffers: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._masks: dict[int | None, Tensor] = {}
+        for number, layer in layers.items():
+            window = window_of(layer)
+            spare = sizes[window] - self._held[window]
+            keys, values = (nn.functional.pad(it.to(dtype), (0, 0, 0, spare)) for it in (layer.keys, layer.values))
+            self._buffers[number] = keys.contiguous(), values.contiguous(), self._slots[window]
+            self._settle(number)  # This frees the old keys, a layer at a time.
+            if window not in self._masks:
+                hidden = nn.functional.pad(attended[:, self.length - self._held[window] :], (0, spare)) == 0
+                self._masks[window] = (hidden.to(keys.dtype) * torch.finfo(keys.dtype).min)[:, None, None]
+        self._columns = {it: torch.arange(sizes[it], device=attended.device) for it in sizes if it is not None}
+        for layer in cache.layers:
+            vars(layer).update(_pytree.tree_map_only(Tensor, Tensor.contiguous, _states_of(layer)))
+        self.tensors = [each for own in self._buffers.values() for each in own]
+        self.tensors += tensors_in([_states_of(each) for each in cache.layers])
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            swapped("update", [(self.cache, self._update)]),
+            swapped("get_seq_length", [(self.cache, self._get_seq_length)]),
+            swapped("get_mask_sizes", [(self.cache, self._get_mask_sizes)]),
+        ):
+            yield
+
+    @contextmanager
+    def step(self) -> Iterator[Tensor | dict[str, Tensor | None] | None]:
+        """Gives the decoder's mask, None for a mixer. This only launches operators, so a graph can capture it."""
+        for window, mask in self._masks.items():
+            mask.index_fill_(3, self._slots[window], 0)
+            if window is not None:
+                mask.masked_fill_(self._columns[window] == self._slots[window] - window, torch.finfo(mask.dtype).min)
+        masks = {"sliding_attention" if window else "full_attention": mask for window, mask in self._masks.items()}
+        yield defaultdict(lambda: None, masks) if len(masks) > 1 else next(iter(masks.values()), None)
+        for slot in self._slots.values():
+            slot += 1
+
+    def count_step(self) -> None:
+        self.length += 1
+        self.room -= 1
+
+    def settle(self) -> None:
+        """Brings transformers' own layers up to date, as views of the buffers."""
+        for number in self._buffers:
+            self._settle(number)
+
+    def _settle(self, number: int) -> None:
+        layer, (keys, values, _) = self.cache.layers[number], self._buffers[number]
+        window = window_of(layer)
+        end = self._held[window] + self.length - self._first_length
+        start = 0 if window is None else max(end - window + 1, 0)
+        layer.keys, layer.values = keys[:, :, start:end], values[:, :, start:end]
+        if window is not None:
+            layer.cumulative_length = self.length
+
+    def _update(self, key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        keys, values, slot = self._buffers[layer_idx]
+        return keys.index_copy_(2, slot, key.to(keys.dtype)), values.index_copy_(2, slot, value.to(values.dtype))
+
+    def _get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
+        """For a picture model, which may make a mask before its decoder gets ours."""
+        self.settle()
+        self.lengths_read += 1
+        return type(self.cache).get_mask_sizes(self.cache, *args, **kwargs)
+
+    def _get_seq_length(self, *_: Any, **__: Any) -> int:
+        self.lengths_read += 1
+        return self.length

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replacements._generation import turns
+from replacements._generation.cache import with_company
 from replacements._generation.decoder_call import DecoderCall
 from replacements._packing.prefix_tree import common_prefix
 
@@ -33,7 +34,9 @@ def prefilled(forward: Callable[..., Any], call: DecoderCall, call_cost: float) 
     if plan.cost + columns + overhead >= count * width:
         return None
 
-    first = call.rows(call.tokens.new_tensor([longest])).first_columns(columns).having(cache)
-    forward(**first.arguments)  # It fills the kept layers.
+    first = with_company(call, [longest])
+    call.rows(call.tokens.new_tensor(first)).having(cache).run_columns(forward, 0, columns)  # It fills the kept layers.
+    if len(first) > 1:
+        cache.reorder_cache(call.tokens.new_zeros(1))
     done = turns.continued(forward, call, plan)
-    return done._replace(tokens=done.tokens + columns)
+    return done._replace(tokens=done.tokens + len(first) * columns)

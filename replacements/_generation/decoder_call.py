@@ -3,7 +3,7 @@
 We step in at the decoder because pictures have become embeddings there, whatever layout the processor gave them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,11 @@ def decoder_of(inspected: Inspected) -> nn.Module:
 
 def tensors_in(value: object) -> list[Tensor]:
     return [each for each in _pytree.tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def is_misread(width: int) -> bool:
+    """Before torch 2.14.1, the memory-efficient kernel misreads the mask of 32n + 1 tokens, given one key head."""
+    return width > 1 and width % 32 == 1
 
 
 class DecoderCall(NamedTuple):
@@ -98,12 +103,12 @@ class DecoderCall(NamedTuple):
         axis = -2 if name == POSITIONS else 0  # Positions may have several axes in front.
         return value.index_select(axis, index.to(value.device)) if value.size(axis) == len(self.tokens) else value
 
-    def first_columns(self, count: int) -> "DecoderCall":
-        return self._columns(slice(count))
-
-    def last_columns(self, count: int) -> "DecoderCall":
-        """For a cache that holds the others."""
-        return self._columns(slice(-count, None))
+    def run_columns(self, forward: Callable[..., Any], start: int, stop: int) -> Any:
+        """For a cache that holds the columns before. The output has at least the last column."""
+        if is_misread(stop - start):
+            forward(**self._columns(slice(start, stop - 2)).arguments)
+            start = stop - 2  # One token alone would take a mixer's decode kernel.
+        return forward(**self._columns(slice(start, stop)).arguments)
 
     def _columns(self, columns: slice) -> "DecoderCall":
         """No picture's token may be among them."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,20 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replacements._generation import adapters, cache, common_start, graphs, replay, sampling, turns, weights
+from replacements._generation import cache, common_start, replay, sampling, turns, weights
+from replacements._generation.compiling import Compilation
 from replacements._generation.decoder_call import DecoderCall, decoder_of, tensors_in
-from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
+from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
+from replacements._generation.runner import Runner
 from replacements._model.inspected import Inspected, without_adapters
+from replacements._model.scopes import cudnn_attention_off
 from replacements._model.swap import swapped
 from replacements._scoring.samples import Samples
 from replacements._step_aside import StepAside, why_not
 
-# Rows are dropped once this share of them has finished. That copies the cache, or under graphs needs a new capture.
-_FINISHED_SHARE, _FINISHED_SHARE_UNDER_GRAPHS = 1 / 16, 1 / 2
+# Rows are dropped once this share of them has finished, since that copies the cache.
+_FINISHED_SHARE = 1 / 16
 # The share of tokens that a typical step generates in rows without a gradient.
 _IDLE_SHARE = 1 / 4
-# Writing in place and dropping rows add operators. That pays once the cache holds this many calls' worth of tokens.
-_LARGE_CACHE = 4
+# Dropping rows adds operators. That pays once the cache holds this many calls' worth of tokens.
+_LARGE_CACHE, _LARGE_CACHE_IF_COMPILED = 4, 1 / 2
+# A survey costs the host's time of a few steps, and about this many tokens' arithmetic.
+_STEPS_TO_REPAY_A_SURVEY, _TOKENS_OF_A_SURVEY = 16, 100
 _TOO_SMALL = "the batch is too small for that to pay"
 _Forward = Callable[..., Any]
 
@@ -35,6 +41,9 @@ class Carryover:
 
     kept: list[turns.Kept] = field(default_factory=list)
     samples: Samples | None = None
+    compilation: Compilation = field(default_factory=Compilation)
+    usual_steps: float = math.inf
+    """The decode steps of a `generate`, so far."""
 
 
 class Decoding:
@@ -46,7 +55,9 @@ class Decoding:
         self._call_cost, self._strict = call_cost, strict
         self.ran: set[Part] = set()
         self.reasons: Reasons = {}
-        self.tokens_saved = 0
+        self.tokens_saved = self.steps = 0
+        self.slower_layers: dict[int, str] = {}
+        """Those that were not compiled or traced as the others, by their number, and why."""
         self._undo = ExitStack()
         self._outer: dict[str, Any] = {}
         self._cache: Any = None
@@ -61,8 +72,7 @@ class Decoding:
         self._spread: Tensor | None = None
         """For each row of the batch, its place among those that ran. Both are None while all run, in order."""
         self._logits: Tensor | None = None
-        self._graph: graphs.Graph | None = None
-        self._has_tried_a_graph = False
+        self._runner: Runner | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -71,10 +81,12 @@ class Decoding:
         with swapped("forward", forwards), sampling.watched(base, self._begin, self._after_token):
             try:
                 with self._undo:
+                    if self._parts - KEEP_EVERY_CALL:  # Our calls have shapes that stock's do not.
+                        self._undo.enter_context(cudnn_attention_off())
                     yield
             finally:
-                device = self._outer["input_ids"].device if self._has_tried_a_graph else None
-                self._graph = self._cache = self._logits = None
+                device = self._outer["input_ids"].device if Part.GRAPHS in self.ran else None
+                self._runner = self._cache = self._logits = None
                 self._outer, self._embeddings = {}, []
                 if device is not None:
                     replay.release(device)
@@ -97,9 +109,9 @@ class Decoding:
         self._max_length, traits = max_length, self._inspected.traits
         self._off(why_not(lambda: sampling.require_plain(config)), *Part)
         self._off(None if pads_finished_rows else "no end token is set", Part.FINISHED_ROWS)
-        reshaping = Part.COMMON_START, Part.TURNS, Part.SCORES, Part.GRAPHS
+        reshaping = Part.COMMON_START, Part.TURNS, Part.SCORES, Part.TRACES, Part.COMPILE, Part.GRAPHS
         self._off(traits.depends_on_longest_row(max_length), Part.FINISHED_ROWS, *reshaping)
-        self._off(traits.depends_on_packed_index(max_length), *reshaping)
+        self._off(traits.depends_on_packed_index(max_length), Part.CACHE, *reshaping)
 
     def _model(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
         self._outer = kwargs
@@ -120,14 +132,38 @@ class Decoding:
         call = DecoderCall(named | kwargs, self._outer)
         if not self._running:
             return self._prefill(forward, call)
-        if self._length == self._width:
-            self._before_decoding(call)
-        self._drop_finished_rows(call)
+        self._cache = call.cache
+        if call.tokens.size(1) > 1:
+            return self._prefill_again(forward, call)
+        if not self.steps:
+            self._before_decoding(forward, call)
+        self._choose_rows(call)
         call = call if self._chosen is None else call.rows(self._chosen)
-        output = self._replayed(forward, call) if Part.GRAPHS in self._parts else None
+        output = self._step(forward, call)
         self._length += 1
-        self.tokens_saved += (len(self._outer["input_ids"]) - len(call.tokens)) * call.tokens.size(1)
-        return forward(**call.arguments) if output is None else output
+        self.steps += 1
+        self.tokens_saved += len(self._outer["input_ids"]) - len(call.tokens)
+        return output
+
+    def _step(self, forward: _Forward, call: DecoderCall) -> Any:
+        while runner := self._runner:
+            with self._trying(Part.GRAPHS if runner.captures else Part.CACHE):
+                output = runner.step(forward, call, self._length)
+                self.ran |= runner.parts_that_ran()
+                return output
+            runner.release()
+            self._runner, runner.captures = runner if runner.captures else None, False
+        return forward(**call.arguments)
+
+    def _prefill_again(self, forward: _Forward, call: DecoderCall) -> Any:
+        """The model has thrown its cache away, as Phi-3 does at its original context length. Every row runs again."""
+        if self._runner:
+            self._runner.release()
+        self._running, self._chosen, self._spread = list(range(len(call.tokens))), None, None
+        self._length += 1
+        output = forward(**call.arguments)
+        self._cache = DecoderCall(dict(output), {}).cache
+        return output
 
     def _prefill(self, forward: _Forward, call: DecoderCall) -> Any:
         count, self._width = call.tokens.shape
@@ -145,10 +181,13 @@ class Decoding:
         places: dict[int, int] = {}
         contents = map(id, call.contents()) if Part.PREFILL in self._parts else self._running
         spread = [places.setdefault(each, len(places)) for each in contents]
-        if repeats := len(spread) - len(places):
-            call = call.rows(call.tokens.new_tensor([spread.index(at) for at in places.values()]))
+        firsts = cache.with_company(call, [spread.index(at) for at in places.values()])
+        if (repeats := len(spread) - len(firsts)) > 0:
+            call = call.rows(call.tokens.new_tensor(firsts))
             self.ran.add(Part.PREFILL)
             self.tokens_saved += repeats * self._width
+        else:
+            spread = self._running
         done = None
         if Part.COMMON_START in self._parts:
             with self._trying(Part.COMMON_START):
@@ -165,10 +204,12 @@ class Decoding:
 
     def _give_up_what_cannot_pay(self, tokens: int) -> None:
         """Each of these parts costs the host some time. `tokens` is the most that the batch can grow to."""
-        shares = {Part.TURNS: 1, Part.SCORES: _IDLE_SHARE} | dict.fromkeys(
-            (Part.CACHE, Part.FINISHED_ROWS), 1 / _LARGE_CACHE
-        )
+        large = _LARGE_CACHE_IF_COMPILED if Part.COMPILE in self._parts else _LARGE_CACHE
+        shares = {Part.TURNS: 1, Part.SCORES: _IDLE_SHARE, Part.FINISHED_ROWS: 1 / large}
         self._off(_TOO_SMALL, *(part for part, share in shares.items() if share * tokens < self._call_cost))
+        steps = min(self._max_length - self._width - 1, self._memory.usual_steps)
+        is_short = steps < _STEPS_TO_REPAY_A_SURVEY * (1 + _TOKENS_OF_A_SURVEY / self._call_cost)
+        self._off("the completions are too short for that to pay" if is_short else None, Part.TRACES)
 
     def _prepare_to_remember(self, call: DecoderCall) -> None:
         self._prompts = call.attended_tokens()
@@ -198,62 +239,50 @@ class Decoding:
         both = torch.as_tensor(np.concatenate([rows, spread]), device=tokens.device)
         self._running, self._chosen, self._spread = rows, both[: len(rows)], both[len(rows) :]
 
-    def _before_decoding(self, call: DecoderCall) -> None:
+    def _before_decoding(self, forward: _Forward, call: DecoderCall) -> None:
         """After the prefill, whose memory has been freed by now."""
         device = call.tokens.device
-        reason = why_not(call.require_known) or (
-            None if call.tokens.size(1) == 1 else "the model decodes without its cache"
-        )
-        self._off(reason, Part.FINISHED_ROWS, Part.GRAPHS)
-        if Part.ADAPTERS in self._parts and (calls := adapters.plain_lora_layers(self._inspected.modules)):
-            with self._trying(Part.ADAPTERS):
-                self._undo.enter_context(adapters.called_directly(calls))
-                self.ran.add(Part.ADAPTERS)
-        if Part.CACHE in self._parts:
-            with self._trying(Part.CACHE):
-                dtype = cache.stored_dtype(self._inspected.attention, device)
-                self._undo.enter_context(cache.written_in_place(self._cache, dtype, self._max_length - self._length))
-                self.ran.add(Part.CACHE)
+        self._off(why_not(call.require_known), Part.FINISHED_ROWS, *RUNNER)
         if Part.WEIGHTS in self._parts and (layers := weights.layers_to_cast(self._inspected, device)):
             held = tensors_in(
                 [vars(each) for each in getattr(self._cache, "layers", [self._cache]) if each is not None]
             )
             grown = sum(each.nbytes for each in held) * self._max_length / self._length
             with self._trying(Part.WEIGHTS):
-                self._undo.enter_context(weights.cast_once(layers, device, grown))
+                self._undo.enter_context(weights.cast_once(layers, device, len(call.tokens), grown))
                 self.ran.add(Part.WEIGHTS)
-
-    def _drop_finished_rows(self, call: DecoderCall) -> None:
-        if Part.FINISHED_ROWS not in self._parts or not self._ends:
+        if Part.CACHE in self._parts:
+            with self._trying(Part.CACHE):
+                self._runner = Runner(self._inspected, call, self._max_length - 1, strict=self._strict)
+                self._undo.callback(self._runner.release)
+        if self._runner is None:
+            self._off(self.reasons.get(Part.CACHE), *RUNNER)
             return
-        # A rank that is done goes on calling its sharded model, so one row always stays.
-        staying = [at for at, row in enumerate(self._running) if row not in self._ends] or [0]
-        share = _FINISHED_SHARE_UNDER_GRAPHS if self._graph and not self._graph.is_full else _FINISHED_SHARE
-        if len(staying) <= (1 - share) * len(self._running):
-            self._end_graph()
+        self._runner.captures = Part.GRAPHS in self._parts
+        if self._parts & {Part.TRACES, Part.COMPILE}:
+            compiles, runner = Part.COMPILE in self._parts, self._runner
+            reason = why_not(lambda: runner.survey(forward, call, self._memory.compilation, compiles=compiles))
+            self._off(reason, Part.TRACES, Part.COMPILE)
+            self.slower_layers = runner.layers.reasons if runner.layers else {}
+
+    def _choose_rows(self, call: DecoderCall) -> None:
+        """Drops finished rows, but for those that fill the batch up to one of its sizes."""
+        # A rank that is done goes on calling its sharded model. A compiled layer takes two rows or more.
+        fewest, count = 2 if Part.COMPILE in self._parts else 1, len(self._running)
+        ended = self._ends if Part.FINISHED_ROWS in self._parts else ()
+        if not ended and count >= fewest:
+            return
+        order = sorted(range(count), key=lambda at: self._running[at] in ended)
+        size = max(sum(row not in ended for row in self._running), fewest)
+        if needs_few_sizes(call.tokens.device) or Part.GRAPHS in self._parts:
+            size = 1 << (size - 1).bit_length()
+        if size <= (1 - _FINISHED_SHARE) * count or count < fewest:
+            if self._runner:
+                self._runner.release()
+            staying = (order * fewest)[:size]
             self._cache.reorder_cache(call.tokens.new_tensor(staying))
             self._run_only([self._running[at] for at in staying], call.tokens)
-            self.ran.add(Part.FINISHED_ROWS)
-
-    def _replayed(self, forward: _Forward, call: DecoderCall) -> Any:
-        """None if the step has to run eagerly."""
-        if self._graph and self._graph.is_full:
-            self._end_graph()
-        remaining = self._max_length - 1 - self._length
-        with self._trying(Part.GRAPHS):
-            if self._graph is None and remaining >= graphs.FEWEST_STEPS:
-                attention, self._has_tried_a_graph = self._inspected.attention, True
-                self._graph = graphs.Graph(forward, call, attention, self._length, remaining, strict=self._strict)
-            output = self._graph(call) if self._graph else None
-            self.ran |= {Part.GRAPHS} if self._graph and self._graph.is_replaying else set()
-            return output
-        self._end_graph()
-        return None
-
-    def _end_graph(self) -> None:
-        if self._graph:
-            self._graph.settle()
-            self._graph = None
+            self.ran |= {Part.FINISHED_ROWS} if size < count else set()
 
     def _after_token(self, sequences: Tensor, done: Tensor) -> None:
         if not (self._running and self._parts & {Part.FINISHED_ROWS, Part.TURNS, Part.SCORES}):
@@ -277,11 +306,16 @@ class Decoding:
     def _keep(self, rows: list[int], sequences: Tensor, *, as_views: bool) -> None:
         """At once: a recurrent state would go on to take in the padding."""
         cache.require_known_layers(self._cache)
-        if self._graph:
-            self._graph.settle()
+        if self._runner:
+            self._runner.settle()
         for row, seen in zip(rows, sequences[rows, self._width : -1].tolist(), strict=True):
             layers = turns.row_of(self._cache, self._running.index(row), as_views=as_views)
             self._memory.kept.append(turns.Kept(np.array(self._prompts[row] + seen), self._embeddings[row], layers))
+
+
+def needs_few_sizes(device: torch.device) -> bool:
+    """On an accelerator fla's Triton kernels are compiled anew for each number of rows."""
+    return device.type != "cpu"
 
 
 def _around(forward: _Forward, wrapper: _Forward) -> _Forward:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from patcher import _status
 from replacements._distributed.agreement import agreed
-from replacements._generation import pictures, probe, sampling
+from replacements._generation import dropout, pictures, probe, sampling
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._model import traits
 from replacements._model.inspected import Inspected, inspect_without_probes
 from replacements._packing.towers import PictureMemory
 from replacements._scoring.budget import call_cost
+from replacements._scoring.features import DROPOUT_NOTE
 from replacements._step_aside import refuse, why_not
 
 FEATURE = "generation"
@@ -46,7 +47,7 @@ def choose(model: nn.Module, device: torch.device, owner: Hashable, wanted: Part
     reasons = probe.reasons_against(inspected, device, wanted)
     hooks = "the model has hooks, which may expect every row" if traits.has_user_hooks(modules) else None
     if reason := why_not(lambda: agreed(inspected.engine, lambda: refuse(hooks))):
-        reasons = dict.fromkeys(wanted - KEEP_EVERY_CALL, reason) | reasons
+        reasons |= dict.fromkeys(wanted - KEEP_EVERY_CALL, reason)
     return Choice(inspected, wanted.difference(reasons), reasons)
 
 
@@ -56,17 +57,33 @@ class Report:
     def __init__(self) -> None:
         self.ran: set[Part] = set()
         self.reasons: Reasons = {}
+        self.slower_layers: dict[int, str] = {}
+        self.notes: list[str] = []
 
     def publish(self) -> None:
-        by_reason: dict[str, list[str]] = {}
-        for part in Part:
-            if part in self.reasons and part not in self.ran:
-                by_reason.setdefault(self.reasons[part], []).append(part.value)
+        reasons = dict(self.reasons)
+        # Each layer runs in one of these two ways, so the faster one that was asked for is the one to speak of.
+        fastest = Part.TRACES if Part.COMPILE in reasons and Part.COMPILE not in self.ran else Part.COMPILE
+        if fastest is Part.COMPILE:
+            reasons.pop(Part.TRACES, None)
+        if self.slower_layers:
+            reasons.setdefault(fastest, next(iter(self.slower_layers.values())))
+        by_reason = _by_reason({it.value: reasons[it] for it in Part if it in reasons and it not in self.ran})
         if not self.ran and len(by_reason) == 1:
             _status.report_off(next(iter(by_reason)), FEATURE)
             return
         without = [f"without {', '.join(names)}, since {reason}" for reason, names in by_reason.items()]
-        _status.report_on(FEATURE, ", ".join(part.value for part in Part if part in self.ran), *without)
+        layers = _by_reason({str(at): why for at, why in sorted(self.slower_layers.items()) if fastest in self.ran})
+        eager = [f"eagerly, layer {', '.join(numbers)}, since {reason}" for reason, numbers in layers.items()]
+        ran = ", ".join(part.value for part in Part if part in self.ran)
+        _status.report_on(FEATURE, ran, *without, *eager, *self.notes)
+
+
+def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    return names
 
 
 def run(
@@ -76,8 +93,8 @@ def run(
     memory: Carryover,
     seen: PictureMemory,
     report: Report,
-) -> tuple[Tensor, int]:
-    """The sequences, and how many tokens fewer the decoder ran."""
+) -> tuple[Tensor, int, int]:
+    """The sequences, how many tokens fewer the decoder ran, and its decode steps."""
     inspected, parts, reasons = choice
     decoding = Decoding(inspected, parts - {Part.PICTURES}, memory, call_cost(inspected, device))
     with ExitStack() as changes:
@@ -87,8 +104,11 @@ def run(
         sequences = call()
     report.ran |= decoding.ran
     report.reasons |= reasons | decoding.reasons
+    report.slower_layers |= decoding.slower_layers
+    if report.ran - KEEP_EVERY_CALL and any(each.training for each in dropout.in_adapters(inspected.modules)):
+        report.notes = [DROPOUT_NOTE]
     report.publish()
-    return sequences, decoding.tokens_saved
+    return sequences, decoding.tokens_saved, decoding.steps
 
 
 def require_plain_call(model: nn.Module, config: Any) -> None:

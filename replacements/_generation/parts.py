@@ -5,8 +5,9 @@ from enum import Enum
 
 class Part(Enum):
     WEIGHTS = "casting once"
-    ADAPTERS = "direct LoRA calls"
-    CACHE = "the in-place cache"
+    CACHE = "the static cache"
+    TRACES = "traced layers"
+    COMPILE = "compiled layers"
     PREFILL = "shared prefill"
     COMMON_START = "the common start"
     PICTURES = "shared pictures"
@@ -20,5 +21,7 @@ Parts = frozenset[Part]
 Reasons = dict[Part, str]
 """Why each of some parts is off."""
 
-KEEP_EVERY_CALL: Parts = frozenset({Part.WEIGHTS, Part.ADAPTERS, Part.CACHE})
+KEEP_EVERY_CALL: Parts = frozenset({Part.WEIGHTS})
 """With these alone, each module gets the very calls that it would get without us."""
+RUNNER: Parts = frozenset({Part.CACHE, Part.TRACES, Part.COMPILE, Part.GRAPHS})
+"""The static cache, and what needs it."""

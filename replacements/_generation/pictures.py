@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from replacements._generation import dropout
 from replacements._generation.parts import Part, Reasons
 from replacements._model.inspected import Inspected
 from replacements._model.noise import random_streams
@@ -46,7 +47,8 @@ def shared(inspected: Inspected, memory: PictureMemory, ran: set[Part], reasons:
 def _prove(inspected: Inspected, call: TowerCall) -> None:
     tower_probe.require_no_batch_norm(inspected)
     device: torch.device = call.tensors[0].device
-    with probing(inspected.model, device, "a probe of its vision tower", keep_mode=True):
+    quiet = dropout.in_adapters(inspected.modules)
+    with probing(inspected.model, device, "a probe of its vision tower", keep_mode=True, quiet=quiet):
         before = random_streams(device)
         try:
             splits = tower_probe.splits(call)

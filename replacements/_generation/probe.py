@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.agreement import agreed
-from replacements._generation import graphs
+from replacements._generation import dropout, runner
+from replacements._generation.compiling import require_compiler_for
 from replacements._generation.decoding import Carryover, Decoding
-from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
+from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
 from replacements._generation.state_probe import checking_states
+from replacements._generation.tolerance import TOLERANCE, typical
 from replacements._model.inspected import Inspected, without_adapters
 from replacements._model.noise import changed_statistic, random_streams, statistics_of
 from replacements._model.precision import precision_of
@@ -24,12 +26,9 @@ _PROMPTS, _PROMPT_LENGTHS, _COMPLETION_LENGTHS = (0, 1, 0, 2), (4, 8, 3), (2, 10
 _COMMON_START = 5
 # Three rows go on, in another order and with other padding. At this cost of a call, two of them share one.
 _TOOL_RESULTS, _CALL_COST = {2: 4, 0: 3, 3: 1}, 1.5
-# Of a position's logits, relative to their spread. Another row's or another position's differ by about 1.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TIMES_OWN_NOISE, _MOST_NOISE = 3, 0.3
-# In half precision, rounding may send a few tokens to another expert.
-_SHARE_THAT_MUST_AGREE = 0.7
-_DROPOUT = "the model draws random numbers, as dropout does, and would draw others for other rows. Set its rates to 0"
+_NOISE = "the model draws random numbers outside its adapters' dropout, and would draw others for other rows"
+_KEPT_NOISE = "the adapters' dropout draws anew for the earlier turns"
 
 _Rows = list[list[int]]
 
@@ -43,14 +42,23 @@ class _Run(NamedTuple):
 
 def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -> Reasons:
     """Those of the `wanted` parts that must stay off. Raises StepAside if all must."""
-    with_turns = Part.TURNS in wanted
+    # Kept keys would carry the very noise that the earlier turn's tokens were drawn under.
+    is_noisy = Part.TURNS in wanted and any(each.training for each in dropout.in_adapters(inspected.modules))
+    with_turns = Part.TURNS in wanted and not is_noisy
     probe = inspected.findings.once(("generation", with_turns), lambda: _Probe.verdicts(inspected, device, with_turns))
-    reasons = dict(probe)
+    reasons = ({Part.TURNS: _KEPT_NOISE} if is_noisy else {}) | probe
+    if reason := reasons.get(Part.CACHE) or why_not(lambda: runner.require_resident_weights(inspected)):
+        reasons = dict.fromkeys(RUNNER - {Part.CACHE}, reason) | reasons
+    # The survey runs other rows than the batch's. What it finds is compared with each layer on the real batch.
+    if reason := reasons.get(Part.FINISHED_ROWS):
+        reasons = dict.fromkeys((Part.TRACES, Part.COMPILE), reason) | reasons
+    if reason := why_not(lambda: require_compiler_for(device)):
+        reasons.setdefault(Part.COMPILE, reason)
     if Part.GRAPHS in wanted and Part.GRAPHS not in reasons:
         others = frozenset(_eager_parts(with_turns) - reasons.keys())
 
         def prove() -> None:
-            graphs.require_capturable(inspected, device)
+            refuse(None if device.type in ("cuda", "cpu") else f"there are no CUDA graphs on {device.type}")
             _Probe(inspected, device, with_turns).require_same(others | {Part.GRAPHS}, Part.GRAPHS)
 
         if reason := why_not(lambda: inspected.findings.once(("graphs", with_turns), prove)):
@@ -60,7 +68,7 @@ def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -
 
 def _eager_parts(with_turns: bool) -> Parts:
     return frozenset(
-        {*KEEP_EVERY_CALL, Part.PREFILL, Part.COMMON_START, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns}
+        {*KEEP_EVERY_CALL, Part.CACHE, Part.PREFILL, Part.COMMON_START, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns}
     )
 
 
@@ -85,7 +93,7 @@ class _Probe:
         self._gaps_alone = self._gaps(self._stock.logits[: len(prompts)], self._scored_alone(prompts, completions))
         own_noise = min(_TIMES_OWN_NOISE * self._gaps_alone[1], _MOST_NOISE)  # That row has no padding.
         is_half = self._stock.precision != torch.float32
-        self._tolerance = max(_TOLERANCE[self._stock.precision], own_noise if is_half or own_noise < 1e-2 else 0)
+        self._tolerance = max(TOLERANCE[self._stock.precision], own_noise if is_half or own_noise < 1e-2 else 0)
 
     @classmethod
     def verdicts(cls, inspected: Inspected, device: torch.device, with_turns: bool) -> Reasons:
@@ -100,6 +108,8 @@ class _Probe:
             reasons[Part.SCORES] = "the model's logits in generate are not those of the row alone"
         if inspected.engine.joint_forward:
             reasons[Part.COMMON_START], parts = "ranks have to make the same calls", parts - {Part.COMMON_START}
+        if Part.CACHE in parts and (reason := failure(lambda: runner.require_static(inspected))):
+            reasons[Part.CACHE], parts = reason, parts - {Part.CACHE}
         if failure(lambda: probe.require_same(parts, *parts - KEEP_EVERY_CALL)):
             for part in (each for each in Part if each in parts):  # In one order on all ranks.
                 if reason := failure(lambda: probe.require_same(frozenset({part}), part)):  # noqa: B023
@@ -116,7 +126,7 @@ class _Probe:
 
         with checking_states(self._inspected, self._device):
             gaps = self._gaps(self._generate(decoding).logits, self._stock.logits)
-        for part in set(must_run) - {Part.WEIGHTS, Part.ADAPTERS}.union(*(each.ran for each in decodings)):
+        for part in set(must_run) - {Part.WEIGHTS}.union(*(each.ran for each in decodings)):
             reasons = (each.reasons[part] for each in decodings if part in each.reasons)
             raise StepAside(next(reasons, "the model's generate does not reach its decoder as we expect"))
         refuse(None if max(gaps) <= self._tolerance else "it changes the model's logits")
@@ -125,9 +135,7 @@ class _Probe:
         def gap(ours: Tensor, theirs: Tensor) -> float:
             possible = theirs > torch.finfo(torch.float16).min  # Some models rule tokens out.
             ours, theirs = (each.where(possible, 0) for each in (ours, theirs))
-            errors = ((ours - theirs).std(1) / theirs.std(1).clamp(min=1e-30)).nan_to_num(torch.inf)
-            share = 1.0 if self._stock.precision == torch.float32 else _SHARE_THAT_MUST_AGREE
-            return float(errors.quantile(share, interpolation="nearest"))
+            return typical((ours - theirs).std(1) / theirs.std(1).clamp(min=1e-30), self._stock.precision)
 
         return [gap(*pair) for pair in zip(actual, expected, strict=True)]
 
@@ -162,7 +170,8 @@ class _Probe:
             list[torch.dtype](),
             list[object](),
         )
-        with probing(model, device, "a short generate", keep_mode=True), ExitStack() as hooks:
+        quiet = dropout.in_adapters(modules)
+        with probing(model, device, "a short generate", keep_mode=True, quiet=quiet), ExitStack() as hooks:
             steps: list[Tensor] = []
             hooks.enter_context(base.register_forward_pre_hook(lambda *_: streams.append(random_streams(device))))
 
@@ -187,5 +196,5 @@ class _Probe:
                 with decoding().active() if decoding else ExitStack():
                     model.generate(**inputs, generation_config=config, logits_processor=LogitsProcessorList([force]))
                 logits += [row[: len(own)] for row, own in zip(torch.stack(steps, 1), completions, strict=True)]
-            reason = _DROPOUT if any(streams) else changed_statistic(statistics)
+            reason = _NOISE if any(streams) else changed_statistic(statistics)
         return _Run(logits, precisions[0] if precisions else torch.float32, reason)

@@ -1,17 +1,17 @@
-"""Runs a function once, and gives a way to launch the same operators again on the same addresses."""
+"""`PATCHER_GRAPHS`: runs a decode step once, and then launches the same operators again on the same addresses."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
-from replacements._generation.decoder_call import tensors_in
+from replacements._generation.decoder_call import MASK, tensors_in
 from replacements._step_aside import StepAside
 
 _Result = TypeVar("_Result")
@@ -19,6 +19,47 @@ Replay = Callable[[], None]
 
 _READS = {"tolist", "numpy", "cpu", "__array__"}  # On a CPU these reach no operator.
 _UPLOADS = {"tensor", "as_tensor", "new_tensor"}
+
+
+class Graph:
+    """For one static cache. Its first step runs as it is, its second is captured, and the others are replayed."""
+
+    def __init__(self, device: torch.device, *, strict: bool) -> None:
+        """With `strict`, the first step is watched for what a graph cannot hold."""
+        self._device, self._strict = device, strict
+        self._inputs: dict[str, Tensor] | None = None
+        self._replay: Replay | None = None
+        self._output: Any = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._replay is not None
+
+    def __call__(self, run: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
+        if self._inputs is None:
+            self._inputs = {
+                name: it.clone() for name, it in arguments.items() if isinstance(it, Tensor) and name != MASK
+            }
+            with warming_up(self._device), staying_on_device(self._device) if self._strict else nullcontext():
+                return run(arguments | self._inputs)
+        for name, static in self._inputs.items():
+            static.copy_(arguments[name])
+        if self._replay is None:
+            self._output, self._replay = captured(functools.partial(run, arguments | self._inputs), self._device)
+        else:
+            self._replay()
+        return self._output
+
+
+def launch(kernel: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+    """A compiled kernel passes by torch's dispatcher, so a recording has to be told of it."""
+    recording = _get_current_dispatch_mode()
+    if not isinstance(recording, Recording):
+        return kernel(inputs)
+    with _disable_current_modes():
+        result = kernel(inputs.copy())
+    recording.operators.append((lambda *own: kernel(list(own)), inputs, {}, tensors_in(result)))
+    return result
 
 
 @contextmanager
@@ -76,7 +117,7 @@ class Recording(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._operators: list[tuple[Any, Any, Any, list[Tensor]]] = []
+        self.operators: list[tuple[Any, Any, Any, list[Tensor]]] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Aliases keep their shape if the tensor is later reshaped in place.
@@ -86,12 +127,12 @@ class Recording(TorchDispatchMode):
         outputs = tensors_in(result)
         is_new = any(each.untyped_storage().data_ptr() not in given for each in outputs)
         if is_new or (function._schema.is_mutable and torch.Tag.inplace_view not in function.tags):
-            self._operators.append((function, frozen[0], frozen[1], [each.detach() for each in outputs if is_new]))
+            self.operators.append((function, frozen[0], frozen[1], [each.detach() for each in outputs if is_new]))
         return result
 
     def replay(self) -> None:
         with torch._C._DisableAutocast():  # Its casts are among the operators.
-            for function, args, kwargs, outputs in self._operators:
+            for function, args, kwargs, outputs in self.operators:
                 for output, value in zip(outputs, tensors_in(function(*args, **kwargs)), strict=False):
                     output.copy_(value)
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replacements._generation.cache import has_keys, require_known_layers, window_of
-from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall
+from replacements._generation.cache import KEYS, has_keys, require_known_layers, window_of
+from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall, is_misread
 from replacements._packing.prefix_tree import Indices
 from replacements._step_aside import StepAside, refuse
 
-_KEYS, _STATES = ("keys", "values"), ("conv_states", "recurrent_states")
+_STATES = ("conv_states", "recurrent_states")
 _LENGTHS = ("cumulative_length", "cumulative_length_linear")
 
 
@@ -79,7 +79,8 @@ def planned(call: DecoderCall, rows: list[list[int]], kept: list[Kept], call_cos
     earlier, reusable = zip(*(_best(kept, call, number, row) for number, row in enumerate(rows)), strict=True)
     lengths = [len(row) for row in rows]
     groups = _groups(earlier, reusable, lengths, np.inf if one_call else call_cost)
-    refuse("the turn needs several calls, and ranks have to make the same" if one_call and groups[1:] else None)
+    is_one_call = len(groups) == 1 and not is_misread(groups[0].columns)
+    refuse("the turn needs several calls, and ranks have to make the same" if one_call and not is_one_call else None)
     refuse("the turn brings a new picture" if groups[0].columns > call.columns_of_text() else None)
     cost = _tokens(groups) + (len(groups) - 1) * call_cost
     return Plan(list(earlier), lengths, groups, cost if groups[0].columns < call.tokens.size(1) else np.inf)
@@ -99,8 +100,8 @@ def continued(forward: Callable[..., Any], call: DecoderCall, plan: Plan) -> Con
         dropped = [own[row][1] - plan.lengths[row] + columns for row in members]
         cache = copy(call.cache)
         cache.layers = _stacked([own[row][0] for row in members], dropped, width - columns)
-        part = call.rows(call.tokens.new_tensor(members)).last_columns(columns).having(cache)
-        outputs.append(forward(**part.arguments))
+        part = call.rows(call.tokens.new_tensor(members)).having(cache)
+        outputs.append(part.run_columns(forward, width - columns, width))
         filled.append(cache.layers)
     call.cache.layers = _stacked(filled, [0] * len(filled), width) if filled[1:] else filled[0]
     output = outputs[-1]
@@ -181,12 +182,11 @@ def _combined(
         return None if parts[0] is None else states(parts)
 
     layer = copy(layers[0])
-    vars(layer).pop("update", None)
     for name, value in vars(layer).items():
         parts = [getattr(each, name) for each in layers]
         if name in _STATES:
             vars(layer)[name] = of_states(parts)
-        elif name in _KEYS and has_keys(layers[0]):
+        elif name in KEYS and has_keys(layers[0]):
             vars(layer)[name] = keys(parts)
         elif isinstance(value, dict):
             vars(layer)[name] = dict(value)

@@ -3,12 +3,15 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from replacements._generation.decoder_call import decoder_of
 from replacements._model.inspected import Inspected
 from replacements._model.memory import free_and_total
+from replacements._model.modules import Modules
 from replacements._model.swap import swapped
 from replacements._step_aside import refuse
 
@@ -20,7 +23,9 @@ def layers_to_cast(inspected: Inspected, device: torch.device) -> list[nn.Linear
     """Call it from inside the model, where autocast is on if it ever is. Sharded weights come and go."""
     if not torch.is_autocast_enabled(device.type) or inspected.engine.joint_forward:
         return []
-    plain = (each for each in inspected.modules.of_class(lambda kind: kind is nn.Linear) if "forward" not in vars(each))
+    model: Any = inspected.model
+    reached = [*Modules(decoder_of(inspected)).all, model.get_output_embeddings()]  # Not a vision tower's.
+    plain = (each for each in reached if type(each) is nn.Linear and "forward" not in vars(each))
     return [each for each in plain if _is_float32_on(each._parameters.get("weight"), device)]
 
 
@@ -28,7 +33,9 @@ def _is_float32_on(weight: Tensor | None, device: torch.device) -> bool:
     return type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.device == device
 
 
-def cast_once(layers: list[nn.Linear], device: torch.device, cache_bytes: float) -> AbstractContextManager[None]:
+def cast_once(
+    layers: list[nn.Linear], device: torch.device, rows: int, cache_bytes: float
+) -> AbstractContextManager[None]:
     """As many of the layers as fit beside a cache that will grow to `cache_bytes`."""
     room, dtype = (
         _SHARE_OF_FREE_MEMORY * (free_and_total(device, 1)[0] - cache_bytes),
@@ -36,23 +43,21 @@ def cast_once(layers: list[nn.Linear], device: torch.device, cache_bytes: float)
     )
     fitting = [layer for layer in layers if (room := room - layer.weight.numel() * dtype.itemsize) >= 0]
     refuse(None if fitting else "there is no memory for a second copy of the weights")
-    return swapped("forward", [(layer, _Forward(layer, device.type, dtype)) for layer in fitting])
+    return swapped("forward", [(layer, _Forward(layer, device.type, dtype, rows)) for layer in fitting])
 
 
 class _Forward:
     """The layer's `weight` stays as it is, for code that reads it or its dtype."""
 
-    def __init__(self, layer: nn.Linear, device_type: str, dtype: torch.dtype) -> None:
+    def __init__(self, layer: nn.Linear, device_type: str, dtype: torch.dtype, rows: int) -> None:
         self._layer, self._device_type, self._dtype = layer, device_type, dtype
-        self._product: Callable[[Tensor], Tensor] | None = None
+        bias = None if layer.bias is None else layer.bias.to(dtype)
+        self._product = _product_with(layer.weight.to(dtype), bias, rows)
 
     def __call__(self, input: Tensor) -> Tensor:
         layer, kind = self._layer, self._device_type
         if not (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == self._dtype):
             return nn.Linear.forward(layer, input)
-        if self._product is None:  # On first use, since decoding never reaches a vision tower's layers.
-            bias = None if layer.bias is None else layer.bias.to(self._dtype)
-            self._product = _product_with(layer.weight.to(self._dtype), bias, len(input))
         return self._product(input)
 
 
@@ -63,4 +68,18 @@ def _product_with(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[T
     if not (pays and torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()):
         return functools.partial(nn.functional.linear, weight=weight, bias=bias)
     packed = onednn._reorder_linear_weight(weight, max(rows, 1))
-    return lambda input: onednn._linear_pointwise(input.bfloat16(), packed, bias, "none", [], "")
+    opaque = _opaque_product()
+    return lambda input: (opaque if torch.compiler.is_compiling() else _packed_product)(input, packed, bias)
+
+
+def _packed_product(input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(input.bfloat16(), packed, bias, "none", [], "")
+    return output
+
+
+@functools.cache
+def _opaque_product() -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """Inductor takes oneDNN's own operator only with a weight that is a constant."""
+    operator = torch.library.custom_op("grpo_patcher::packed_product", _packed_product, mutates_args=())
+    operator.register_fake(lambda input, packed, bias: packed.new_empty(*input.shape[:-1], len(packed)))
+    return operator

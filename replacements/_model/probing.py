@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
@@ -30,14 +30,14 @@ def probing(
     """No gradient, and evaluation mode. With `keep_mode`, only the `quiet` modules leave the mode that they are in.
 
     Adapters are on, but for the head's, whose findings are kept apart.
-    A model that cannot take the probe says so in its own way. That is the probe's answer, and becomes a StepAside.
     """
     modules, head = Modules(model), model.get_output_embeddings()
-    evaluated = [*quiet, *_plain_embedding(model)] if keep_mode else modules.all
+    evaluated = [*quiet, *plain_embedding(model)] if keep_mode else modules.all
     # Dynamic RoPE keeps the frequencies of the longest input so far, and a short probe would reset them.
     stateful = modules.all if keep_mode else modules.having("rope_type")
     try:
         with (
+            failing_on(subject),
             torch.inference_mode(False),
             torch.no_grad(),
             swapped("training", ((module, False) for module in evaluated)),
@@ -46,19 +46,26 @@ def probing(
             swapped(_REPACKS, [(module, False) for module in modules.having(_REPACKS)]),
             swapped(ADAPTER_SWITCH, [(each, False) for each in modules.having(ADAPTER_SWITCH) if each is not head]),
             _on_copies_of_state(stateful),
-            _forked_random_streams(device),
+            forked_random_streams(device),
             cudnn_attention_off(),
         ):
             yield
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise StepAside(f"the model fails on {subject} ({type(error).__name__}: {error})") from error
     finally:
         torch.clear_autocast_cache()  # See `with_gradient`.
 
 
-def _plain_embedding(model: Any) -> list[nn.Module]:
+@contextmanager
+def failing_on(subject: str) -> Iterator[None]:
+    """A model that cannot take a probe says so in its own way. That is the probe's answer, and becomes a StepAside."""
+    try:
+        yield
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise StepAside(f"the model fails on {subject} ({type(error).__name__}: {error})") from error
+
+
+def plain_embedding(model: Any) -> list[nn.Module]:
     """Its mode changes nothing, so it can tell a hook that counts tokens that these are not training's."""
     embedding = model.get_input_embeddings()
     has_noise = hasattr(embedding, "neftune_noise_alpha") or user_hooks(embedding._forward_hooks)
@@ -100,9 +107,13 @@ def _holds_state(value: object, owner: nn.Module) -> bool:
     return type(value) in (dict, list, set) or is_helper
 
 
+def forked_torch_stream(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
 @contextmanager
-def _forked_random_streams(device: torch.device) -> Iterator[None]:
-    with ExitStack() as undo, torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+def forked_random_streams(device: torch.device) -> Iterator[None]:
+    with ExitStack() as undo, forked_torch_stream(device):
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         yield

@@ -1,5 +1,6 @@
 """Tells which tensors are equal, bit for bit, without comparing every pair."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -48,6 +49,17 @@ def contents(tensors: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> list
         unequal = np.concatenate([_unequal(each, own, leaders) for each, own in zip(tensors, counts, strict=True)])
         leaders[unequal] = unequal
     return [items[number] for number in leaders]
+
+
+def checksum(values: Tensor) -> Tensor:
+    """The sum of their bits, taken as the widest integers that fit. It stays on the device."""
+    if hasattr(values, "__tensor_flatten__"):  # A quantized or distributed tensor wraps plain ones.
+        parts = (getattr(values, name) for name in values.__tensor_flatten__()[0])
+        return torch.stack([checksum(each) for each in parts if isinstance(each, Tensor)]).sum()
+    flat = values.data.reshape(-1)
+    bounds = flat.storage_offset() * flat.element_size(), flat.nbytes
+    integers = _INTEGERS[math.gcd(8, *bounds)]
+    return flat.view(integers).sum(dtype=integers).long()
 
 
 def _unequal(values: Tensor, counts: Sequence[int], leaders: Indices) -> Indices:

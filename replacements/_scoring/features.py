@@ -23,7 +23,7 @@ from replacements._scoring.schedule import Budget, Policy, Row
 from replacements._step_aside import StepAside, refuse, why_not
 
 _Choice = TypeVar("_Choice")
-_DROPOUT_NOTE = "dropout draws differ from TRL's, and have the same distribution"
+DROPOUT_NOTE = "dropout draws differ from TRL's, and have the same distribution"
 _ROUTER = "under batch invariance a prompt runs in a call of its own, which the router's loss cannot count"
 _HOLE = "the attention mask has padding inside a row"
 
@@ -110,7 +110,7 @@ def make_plan(request: Request) -> Plan:
         refuse(batch_stays)
         return pictures.idle_rows(request, rows, request.idle)
 
-    note = _DROPOUT_NOTE if inspected.has_dropout else ""
+    note = DROPOUT_NOTE if inspected.has_dropout else ""
     _report_head(inspected, "" if keep_padding else note)
     route = decide("packing", pack, f"each row is split over {ranks} ranks" if ranks > 1 else "", note)
     if ranks > 1 and route is None:
@@ -157,7 +157,8 @@ def _sampled(request: Request, rows: list[Row], idle: list[bool] | None) -> list
     if samples is None or samples.temperature != request.temperature or request.batch.support is not None:
         return []
     without_gradient = compress(rows, idle or []) if torch.is_grad_enabled() else rows
-    return [row for row in without_gradient if samples.source_of(row) is not None]
+    found = [row for row in without_gradient if samples.source_of(row) is not None]
+    return [] if found and samples.are_stale() else found
 
 
 def merging_budget(request: Request, plan: Plan, reserve: Callable[[], budget.Reserve]) -> Budget:

@@ -1,6 +1,6 @@
 """The scores that generation has seen, for rows whose scores are only logged."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ class Samples:
 
     def __init__(self, temperature: float, has_pictures: bool) -> None:
         self.temperature, self._has_pictures = temperature, has_pictures
+        self.are_stale: Callable[[], bool] = lambda: True
+        """Whether the model has changed since. That reads all its weights, so ask only where scores would be used."""
         self._steps: list[tuple[Tensor, Tensor]] = []
         self._rows: dict[tuple[int, Tokens], int | None] = {}
         self._scores = torch.empty(2, 0, 0)

@@ -2,29 +2,31 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from patcher import _flags, _status
-from replacements._distributed.agreement import agreed
+from patcher import _announcements, _flags, _status
+from replacements._distributed.agreement import agreed, waiting_for_all
 from replacements._distributed.engine import engine_of
 from replacements._generation import generate as generation
 from replacements._generation.decoding import Carryover
 from replacements._generation.generate import FEATURE, Choice, Report
 from replacements._generation.parts import Part
 from replacements._generation.sampling import require_transformers_loop
+from replacements._model.costs import size_of
 from replacements._model.swap import swapped
 from replacements._packing.towers import PictureMemory
 from replacements._scoring.features import require_enabled
 from replacements._scoring.samples import Samples
 from replacements._step_aside import StepAside, refuse, why_not
-from replacements._trl import loss_terms, release, savings
+from replacements._trl import loop, loss_terms, release, savings
 from replacements._trl.overrides import require_stock
 from replacements._trl.protocol import Trainer
-from replacements._trl.state import Sampled, state_of
+from replacements._trl.state import state_of
 from replacements._trl.weights_watch import WeightsWatch
 
 _TEXT = {"input_ids", "attention_mask", "generation_config", "disable_compile", "token_type_ids", "mm_token_type_ids"}
@@ -37,6 +39,7 @@ class Rollout:
     """The calls of `generate` for one generation batch: one, or one for each turn of a tool loop."""
 
     calls: int = 0
+    begins_compiling: bool = False
     choice: Choice | None = None
     weights: WeightsWatch | None = None
     """Those that the kept cache was made with."""
@@ -48,7 +51,9 @@ class Rollout:
 def rolling_out(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the method that ends with the last turn, so that no cache is held beyond it."""
     state, rollout = state_of(trainer), Rollout()
-    state.sampled = None
+    state.samples = None
+    if not getattr(trainer, "use_vllm", False) and why_not(lambda: require_enabled(FEATURE)) is None:
+        rollout.begins_compiling = state.compile_policy.decide(trainer)
     with _status.recording(state.run), swapped("rollout", [(state, rollout)]):
         result = method(*args, **kwargs)
         if not rollout.calls:
@@ -67,9 +72,16 @@ def _other_engine(trainer: Trainer) -> str:
 
 
 def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    state = state_of(trainer)
-    rollout, tokens = state.rollout or Rollout(), args[0] if args else kwargs.get("input_ids")
+    rollout = state_of(trainer).rollout or Rollout()
     rollout.calls += 1
+    # TRL's first turn is one call on every rank. A `rollout_func` may make none on some.
+    waits = rollout.begins_compiling and rollout.calls == 1 and getattr(trainer, "rollout_func", None) is None
+    with waiting_for_all() if waits else nullcontext():
+        return _generate(trainer, model, rollout, args, kwargs)
+
+
+def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs: dict[str, Any]) -> Any:
+    state, tokens = state_of(trainer), args[0] if args else kwargs.get("input_ids")
     call = functools.partial(model.generate, *args, **kwargs)
     has_pictures = bool(kwargs.keys() - _TEXT)
     try:
@@ -92,9 +104,15 @@ def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         choice = choice.without(Part.SCORES, own_batch)
     elif Part.SCORES in choice.parts:
         rollout.memory.samples = Samples(trainer.args.temperature, has_pictures)
-        state.sampled = Sampled(rollout.memory.samples, WeightsWatch(trainer, choice.inspected))
-    pictures = state.pictures or rollout.pictures
-    sequences, saved = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
+    pictures, policy = state.pictures or rollout.pictures, state.compile_policy
+    rollout.memory.compilation, rollout.memory.usual_steps = policy.compilation, policy.usual_steps
+    policy.compilation.say = _announcements.say if loop.speaks(trainer) else None
+    if (can_compile := Part.COMPILE in choice.parts) and (too_early := policy.why_not()):
+        choice = choice.without(Part.COMPILE, too_early)
+    sequences, saved, steps = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
+    if Part.SCORES in choice.parts & rollout.report.ran and (samples := rollout.memory.samples):
+        state.samples, samples.are_stale = samples, WeightsWatch(trainer, choice.inspected).has_changed
+    policy.count(trainer, steps, size_of(choice.inspected).layers if can_compile else 0)
     _count(trainer, sequences, saved)
     savings.count(trainer, lighter=bool(rollout.report.ran))
     return sequences

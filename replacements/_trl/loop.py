@@ -26,7 +26,7 @@ def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs:
         finally:
             if alone() and not interrupted:  # Other ranks may not have stopped here.
                 window.close(trainer)
-    if state.run.steps and _speaks(trainer):
+    if state.run.steps and speaks(trainer):
         _announcements.say(_announcements.summary(state.run.status(""), state.run.steps))
     return result
 
@@ -68,11 +68,11 @@ def _end_step(trainer: Trainer) -> None:
     state.rows_before_the_step = state.total["rows"]
     state.run.end_step()
     state.run.saved = savings.by_feature(trainer)
-    if _speaks(trainer):
+    if speaks(trainer):
         state.announcer.after_step(state.run, release_of(trainer).note, trainer.state.global_step + 1)
 
 
-def _speaks(trainer: Trainer) -> bool:
+def speaks(trainer: Trainer) -> bool:
     is_silenced = trainer.args.log_level in ("warning", "error", "critical") or _flags.current().leave_trl_untouched
     return bool(trainer.accelerator.is_main_process) and not is_silenced
 

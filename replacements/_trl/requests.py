@@ -102,13 +102,12 @@ def make_request(trainer: Trainer, arguments: Arguments, loss_inputs: Inputs | l
 
 
 def _samples(trainer: Trainer, inputs: Inputs, gradient: bool) -> Samples | None:
-    """Those that generation saw under the weights as they are now."""
-    sampled = state_of(trainer).sampled
-    if sampled is None or sampled.weights.has_changed():
+    """Those that the last generation saw."""
+    if (samples := state_of(trainer).samples) is None:
         return None
     # In evaluation, a ratio to another pass's scores would show the rounding of both.
     compared = not gradient and any(name.endswith("logps") and value is not None for name, value in inputs.items())
-    return None if compared or why_not(lambda: loss_terms.require_scores_only_logged(trainer)) else sampled.samples
+    return None if compared or why_not(lambda: loss_terms.require_scores_only_logged(trainer)) else samples
 
 
 def reserve(trainer: Trainer) -> Reserve:

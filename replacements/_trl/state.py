@@ -17,9 +17,9 @@ from replacements._packing.towers import PictureMemory
 from replacements._scoring.budget import Ceiling
 from replacements._scoring.request import Scored
 from replacements._scoring.samples import Samples
+from replacements._trl.compile_policy import CompilePolicy
 from replacements._trl.observed import Observed
 from replacements._trl.protocol import Inputs, Trainer
-from replacements._trl.weights_watch import WeightsWatch
 
 if TYPE_CHECKING:
     from replacements._trl.chunk import RunningChunk
@@ -33,13 +33,6 @@ class MicroBatch(NamedTuple):
     inputs: Inputs
     attributes: dict[str, Any]
     """The trainer's, such as `_step`, as they were in its own micro-step."""
-
-
-class Sampled(NamedTuple):
-    """The scores that the last generation saw."""
-
-    samples: Samples
-    weights: WeightsWatch
 
 
 @dataclass
@@ -82,7 +75,9 @@ class State:
     """The window's, while one of its micro-steps runs."""
     rollout: "Rollout | None" = None
     """Set while a batch is generated."""
-    sampled: Sampled | None = None
+    samples: Samples | None = None
+    """The scores that the last generation saw."""
+    compile_policy: CompilePolicy = field(default_factory=CompilePolicy)
     chunk: "RunningChunk | None" = None
     loss_call: "LossCall | None" = None
     replayed: list[tuple[Any, ...]] | None = None

@@ -1,32 +1,39 @@
 """Tells whether the model still computes what it did when it generated."""
 
-from collections.abc import Hashable
-
 import torch
+from torch import Tensor
 
+from replacements._distributed.sharding import shard_of
 from replacements._model.inspected import Inspected
 from replacements._model.modules import ADAPTER_SWITCH
+from replacements._packing.content import checksum
 from replacements._trl.protocol import Trainer
 
 _ADAPTER_STATE = (ADAPTER_SWITCH, "_active_adapter", "merged_adapters", "scaling")
-_SAMPLED_WEIGHTS = 64
 
 
 class WeightsWatch:
     def __init__(self, trainer: Trainer, inspected: Inspected) -> None:
-        self._trainer, self._trained = trainer, inspected.modules.trained_parameters
-        self._adapted = inspected.modules.having(ADAPTER_SWITCH)
-        # A write through `.data`, as to swap in averaged weights, leaves no trace but the values. Shards come and go.
-        self._sampled = [] if inspected.engine.joint_forward else self._trained[:1] + self._trained[-1:]
+        self._trainer, self._modules = trainer, inspected.modules
+        # An engine swaps gathered weights in and out, and its shards stay.
+        self._shards = list(map(shard_of, self._weights())) if inspected.engine.joint_forward else None
         self._version = self._now()
 
     def has_changed(self) -> bool:
         return self._now() != self._version
 
-    def _now(self) -> Hashable:
-        """Some optimizers write to the weights without torch's knowing, so the step counts too."""
-        trainer, writes = self._trainer, sum(each._version for each in self._trained)
-        adapters = repr([[vars(layer).get(name) for name in _ADAPTER_STATE] for layer in self._adapted])
-        values = [each.detach().flatten()[:_SAMPLED_WEIGHTS].to(self._sampled[0].device) for each in self._sampled]
-        sample = tuple(torch.cat(values).tolist()) if values else ()
-        return trainer.state.global_step, trainer.model.training, writes, adapters, sample
+    def _now(self) -> object:
+        adapted, trainer = self._modules.having(ADAPTER_SWITCH), self._trainer
+        adapters = repr([[vars(layer).get(name) for name in _ADAPTER_STATE] for layer in adapted])
+        return trainer.state.global_step, trainer.model.training, adapters, self._checksums()
+
+    def _weights(self) -> list[Tensor | None]:
+        return [each for module in self._modules.all if module._parameters for each in module._parameters.values()]
+
+    def _checksums(self) -> list[list[int]]:
+        """Of all weights, frozen ones too. A write through `.data`, as to add noise, leaves no trace but the values."""
+        sums: dict[torch.device, list[Tensor]] = {}
+        for values in self._weights() if self._shards is None else self._shards:
+            if values is not None and not values.is_meta:
+                sums.setdefault(values.device, []).append(checksum(values))
+        return [torch.stack(each).tolist() for each in sums.values()]

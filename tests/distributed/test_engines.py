@@ -15,7 +15,7 @@ from tests.distributed.scenarios import EVERY_FEATURE, PICTURES, SAMPLED, SCENAR
 from tests.features.test_merging import ADAPTIVE, LOSSES, RunsOutOfMemory
 from tests.features.test_routes import route
 from tests.features.test_training import FEATURES, ONE_AT_A_TIME, assert_parity
-from tests.generation.sampling import EAGER, assert_same_run, parts, reason
+from tests.generation.sampling import EAGER, TRACED, assert_same_run, parts, reason
 from tests.parity.scenarios import REENTRANT
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update, relative_error
 from tests.support.stacks import NEW, OLD
@@ -104,7 +104,8 @@ def test_each_rank_draws_stocks_tokens_though_their_rows_end_at_other_times(engi
     ranks = runs(engine, name)
     for patched, stock in ranks:
         assert_same_run(patched, stock)
-        assert parts(patched) >= ({"the in-place cache"} if "hook" in name else EAGER), reason(patched)
+        expected = EAGER - {TRACED} if engine in ("fsdp2", "zero3") else EAGER
+        assert "hooks" in reason(patched) if "hook" in name else parts(patched) >= expected, reason(patched)
     assert ranks[0][0].samples != ranks[1][0].samples
 
 

@@ -41,6 +41,15 @@ def other_weights(model):
         each.data.mul_(2)
 
 
+@contextlib.contextmanager
+def other_frozen_weights(model):
+    """Neither the first weight nor the last, and with the same norm."""
+    weight = model.get_base_model().model.layers[1].input_layernorm.weight
+    weight.data[::3] *= -1
+    yield
+    weight.data[::3] *= -1
+
+
 def no_adapter(model):
     return model.disable_adapter()
 
@@ -55,7 +64,7 @@ def during(name, change, trainer):
     setattr(trainer, name, changed)
 
 
-@pytest.mark.parametrize("change", [other_weights, no_adapter])
+@pytest.mark.parametrize("change", [other_weights, other_frozen_weights, no_adapter])
 def test_scores_from_another_model_are_not_reused(workers, change):
     scenario = sampled(_ONE_STEP, rewards="equal", lora={})
     patched, stock = both(workers, NEW, train_with, scenario, functools.partial(during, "_generate", change))
@@ -63,7 +72,7 @@ def test_scores_from_another_model_are_not_reused(workers, change):
     assert "keeping scores" in parts(patched), reason(patched)
 
 
-@pytest.mark.parametrize("change", [other_weights, no_adapter])
+@pytest.mark.parametrize("change", [other_weights, other_frozen_weights, no_adapter])
 def test_nor_is_its_cache(workers, change):
     arguments = *with_tools(sampled(_ONE_STEP, lora={})), functools.partial(during, "_tool_call_loop", change)
     patched, stock = both(workers, NEW, train_with, *arguments)

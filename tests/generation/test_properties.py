@@ -1,9 +1,12 @@
 """Seeded property tests: any sampling settings, and any sequence of writes to the cache."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 
 from tests.generation.sampling import START, assert_same_run, parts, sampled
 from tests.support.models import EOS
@@ -41,28 +44,42 @@ def test_any_settings_draw_stocks_tokens(train_both, config, eagerness, longest,
     assert START in parts(patched) or system < 10 or config["num_generations"] == 8
 
 
-@given(window=st.none() | st.integers(2, 80), writes=st.lists(st.integers(0, 70), min_size=1, max_size=8))
-def test_writing_in_place_gives_transformers_own_keys(window, writes):
-    """A write of no tokens stands for a change of rows."""
+@given(
+    window=st.none() | st.integers(2, 40),
+    prompt=st.integers(2, 50),
+    stretches=st.lists(st.integers(1, 40), min_size=1, max_size=4),
+)
+def test_the_static_cache_shows_transformers_own_keys(window, prompt, stretches):
+    """The rows change between stretches. The first row is padded."""
     from transformers import DynamicCache, MistralConfig
 
-    from replacements._generation.cache import written_in_place
+    from replacements._generation.cache import StaticCache
 
     ours, theirs = (DynamicCache(config=MistralConfig(num_hidden_layers=1, sliding_window=window)) for _ in range(2))
-    generator = torch.Generator().manual_seed(0)
-
-    def write(length):
-        keys, values = torch.randn(2, 3, 2, length, 4, generator=generator)
-        assert all(map(torch.equal, ours.update(keys, values, 0), theirs.update(keys, values, 0)))
-        assert ours.get_seq_length() == theirs.get_seq_length()
-
-    write(5)
-    with written_in_place(ours, None, 70):
-        for length in writes:
-            for cache in () if length else (ours, theirs):
-                cache.reorder_cache(torch.tensor([2, 0, 0]))
-            write(length or 1)
-        assert ours.layers[0].keys._base.size(2) > ours.layers[0].keys.size(2) or sum(writes) >= 64
+    generator, attended = torch.Generator().manual_seed(0), torch.ones(3, prompt, dtype=torch.long)
+    attended[0, : prompt // 2] = 0
+    prefill = torch.randn(2, 3, 2, prompt, 4, generator=generator)
+    for cache in (ours, theirs):
+        cache.update(*prefill, 0)
+    for steps in stretches:
+        static = StaticCache(ours, attended, steps, 16, None)
+        with static.installed():
+            for _ in range(steps):
+                new, attended = torch.randn(2, 3, 2, 1, 4, generator=generator), pad(attended, (0, 1), value=1)
+                with static.step() as mask:
+                    pairs = list(zip(ours.update(*new, 0), theirs.update(*new, 0), strict=True))
+                static.count_step()
+                assert ours.get_seq_length() == theirs.get_seq_length()
+                for (actual, expected), row in itertools.product(pairs, range(3)):
+                    seen = attended[row, -expected.size(2) :].bool()
+                    assert torch.equal(actual[row, :, mask[row, 0, 0] == 0], expected[row, :, seen])
+                    assert actual.size(2) % 16 == 0
+        static.settle()
+        order = torch.tensor([2, 0, 0])
+        attended = attended[order]
+        for cache in (ours, theirs):
+            cache.reorder_cache(order)
+        assert torch.equal(ours.layers[0].keys, theirs.layers[0].keys)
 
 
 @pytest.mark.parametrize("shape", [(0,), (), (3, 1), (2, 5)], ids=["an idle expert", "a vector", "decoding", "a block"])
@@ -72,7 +89,7 @@ def test_a_weight_that_was_cast_once_takes_any_input(shape):
     torch.manual_seed(0)
     layer, states = torch.nn.Linear(256, 320), torch.randn(*shape, 512)[..., ::2]
     expected = torch.nn.functional.linear(states.double(), layer.weight.double(), layer.bias.double())
-    with torch.no_grad(), torch.autocast("cpu"), cast_once([layer], torch.device("cpu"), 0):
+    with torch.no_grad(), torch.autocast("cpu"), cast_once([layer], torch.device("cpu"), 3, 0):
         actual = layer(states)
     assert actual.dtype == torch.bfloat16
     torch.testing.assert_close(actual.double(), expected, atol=0.03, rtol=0)

@@ -6,6 +6,8 @@ from tests.generation.sampling import (
     EAGER,
     ENDS_EARLY,
     GRAPHS,
+    TOO_SHORT,
+    TRACED,
     TURNS,
     assert_same_run,
     both,
@@ -49,8 +51,10 @@ _SETTINGS = {
 def test_every_part_is_on(train_both, release, name):
     patched, stock = train_both(release, _SETTINGS[name])
     assert_same_run(patched, stock)
-    assert parts(patched) >= EAGER - {"keeping scores"}, reason(patched)
-    assert "without" not in reason(patched).replace("without keeping scores, since the router's loss", "")
+    assert parts(patched) >= EAGER - {"keeping scores", TRACED}, reason(patched)
+    assert (TRACED in parts(patched)) != ((name, release) == ("experts", OLD))  # Those choose their tokens on the host.
+    others = reason(patched).replace("without keeping scores, since the router's loss", "").replace(TOO_SHORT, "")
+    assert "since" not in others or (name, release) == ("experts", OLD)
     assert len({len(row) for batch in stock.samples for row in batch}) > 2
     assert patched.tokens < stock.tokens
 
@@ -60,9 +64,9 @@ def test_every_part_is_on(train_both, release, name):
 def test_hybrids_and_reused_keys(train_both, tiny, graphs):
     patched, stock = train_both(NEW, sampled({"max_steps": 1}, tiny=tiny), PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
-    assert parts(patched) >= {"shared prefill", "keeping scores"}, reason(patched)
+    assert parts(patched) >= {"shared prefill", "keeping scores", TRACED}, reason(patched)
     assert graphs == "1" or "dropping finished rows" in parts(patched)
-    assert (GRAPHS in parts(patched)) == (graphs == "1" and not tiny.startswith("falcon")), reason(patched)
+    assert (GRAPHS in parts(patched)) == (graphs == "1" and tiny != "falcon_mamba"), reason(patched)
 
 
 @pytest.mark.parametrize("name", ["plain", "a window", "a soft cap", "LoRA, checkpoints and evaluation"])

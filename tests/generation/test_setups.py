@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from tests.generation.sampling import (
+    COMPILED,
     EAGER,
     ENDS_EARLY,
     GRAPHS,
+    TRACED,
     TURNS,
     assert_same_run,
     both,
@@ -59,7 +61,8 @@ def test_rows_with_none_one_or_several_pictures(workers, family):
         per_device_train_batch_size=16,
         gradient_accumulation_steps=1,
     )
-    assert parts(run) >= EAGER | {"shared pictures"}, reason(run)
+    untraced = {TRACED} if family == "gemma4" else set()  # Both its layers pass their keys on.
+    assert parts(run) >= EAGER - untraced | {"shared pictures"}, reason(run)
     assert 0 < ours <= stocks / 4
 
 
@@ -132,12 +135,14 @@ def logits_and_casts(scenario):
         return training.train(scenario), logits
 
 
-@pytest.mark.parametrize("graphs", ["0", "1"])
-def test_under_autocast_weights_are_cast_once(workers, graphs):
+@pytest.mark.parametrize(("compiles", "graphs"), [("0", "0"), ("0", "1"), ("1", "0")])
+def test_under_autocast_weights_are_cast_once(workers, compiles, graphs):
     """The feed-forward weights are large enough for a CPU to pack them, and the others are not."""
     config = {"bf16": True, "max_steps": 2, "generation_kwargs": {"min_new_tokens": 12}, "learning_rate": 0}
     scenario = sampled(config, model={"intermediate_size": 2048, "mlp_bias": True})
-    (patched, ours), (_, stocks) = both(workers, NEW, logits_and_casts, scenario, flags={"PATCHER_GRAPHS": graphs})
+    flags = {"PATCHER_COMPILE": compiles, "PATCHER_GRAPHS": graphs}
+    (patched, ours), (_, stocks) = both(workers, NEW, logits_and_casts, scenario, flags=flags)
+    assert (COMPILED if compiles == "1" else TRACED) in parts(patched), reason(patched)
     assert (GRAPHS in parts(patched)) == (graphs == "1"), reason(patched)
     assert "casting once" in parts(patched), reason(patched)
     assert [casts for _, casts in ours[:4]][2:] == [0, 0]
@@ -157,12 +162,14 @@ def test_lora_on_a_base_of_four_bits():
     path = f"{ROOT}{os.pathsep}{ROOT / '.stacks' / 'bitsandbytes'}"
     pair = {patched: Worker(NEW, patched, PYTHONPATH=path) for patched in (True, False)}
     try:
-        patched, stock = both(lambda _, which: pair[which], NEW, train_on_four_bits, "float32", sampled())
+        patched, stock = both(
+            lambda _, which: pair[which], NEW, train_on_four_bits, "float32", sampled(), flags={"PATCHER_COMPILE": "1"}
+        )
     finally:
         for worker in pair.values():
             worker.close()
     assert_same_run(patched, stock)
-    assert parts(patched) >= EAGER, reason(patched)
+    assert parts(patched) >= EAGER - {TRACED} | {COMPILED}, reason(patched)
 
 
 def test_the_oldest_release_has_a_cache_without_layers(forks):
@@ -171,4 +178,4 @@ def test_the_oldest_release_has_a_cache_without_layers(forks):
     patched, stock = (forks(OLDEST, each, train_with, scenario) for each in (True, False))
     assert_same_run(patched, stock)
     assert "shared prefill" in parts(patched), reason(patched)
-    assert "without the in-place cache" in reason(patched)
+    assert "without the static cache" in reason(patched)

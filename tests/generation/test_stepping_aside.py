@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests.generation.sampling import (
-    DIRECT,
     EAGER,
     ENDS_EARLY,
     GRAPHS,
     START,
+    TRACED,
     TURNS,
     assert_same_run,
     both,
@@ -37,7 +37,7 @@ def generating_with(**settings):
 def test_a_small_batch_gets_no_part_that_adds_operators(train_both):
     patched, stock = train_both(NEW, sampled(_ONE_STEP, calls_are_free=False, system_prompt=20))
     assert_same_run(patched, stock)
-    assert parts(patched) == {"shared prefill"}
+    assert parts(patched) == {"shared prefill", "the static cache"}
     assert "the batch is too small" in reason(patched)
 
 
@@ -111,17 +111,16 @@ def hook_a_layer(trainer):
 @pytest.mark.parametrize(
     ("scenario", "cause"),
     [
-        (sampled(_ONE_STEP, lora={"lora_dropout": 0.3}), "draws random numbers"),
         (sampled(_ONE_STEP, model={"attention_dropout": 0.3}), "draws random numbers"),
         (sampled(_ONE_STEP | {"neftune_noise_alpha": 5.0}), "draws random numbers"),
         (sampled(_ONE_STEP, customise=hook_a_layer), "hooks"),
     ],
-    ids=["in LoRA", "in attention", "NEFTune", "a hook"],
+    ids=["in attention", "NEFTune", "a hook"],
 )
-def test_with_dropout_or_hooks_every_module_gets_stocks_calls(train_both, scenario, cause):
+def test_with_noise_or_hooks_every_module_gets_stocks_calls(train_both, scenario, cause):
     patched, stock = train_both(NEW, scenario, PATCHER_GRAPHS="1")
     assert patched.samples == stock.samples
-    assert parts(patched) == {"the in-place cache", *[DIRECT] * (scenario.lora is not None)}
+    assert parts(patched) == set()
     assert cause in reason(patched)
     assert "pictures" not in reason(patched)
 
@@ -130,14 +129,14 @@ def test_rotary_frequencies_that_follow_the_longest_row_keep_every_row_running(t
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 12}
     patched, stock = train_both(NEW, sampled(model=rope, system_prompt=4))
     assert_same_run(patched, stock)
-    assert parts(patched) == {"shared prefill", "the in-place cache"}
+    assert parts(patched) == {"shared prefill", "the static cache"}
     assert "rotary frequencies" in reason(patched)
 
 
 def test_a_model_that_reads_values_on_the_host_gets_no_graphs(train_both):
     patched, stock = train_both(NEW, sampled(_ONE_STEP, customise=branch_on_a_value), PATCHER_GRAPHS="1")
     assert_same_run(patched, stock)
-    assert parts(patched) == EAGER
+    assert parts(patched) == EAGER - {TRACED}
     assert "without graphs, since a decode step passes values between host and device" in reason(patched)
 
 
@@ -156,44 +155,45 @@ def planted(target, name, fault, trainer):
     return mock.patch.object(owner, name, lambda *args, **kwargs: fault(right, *args, **kwargs))
 
 
-def losing_a_key(right, old, new, *others):
-    return right(old, new * 0, *others)
+def losing_a_key(right, cache, key, *others, **options):
+    return right(cache, key * 0, *others, **options)
 
 
 def all_prompts_alike(right, call):
     return right(call)[:1] * len(call.tokens)
 
 
-def start_cut_short(right, call, count):
-    return right(call, count - 1)
+def start_cut_short(right, call, forward, start, stop):
+    return right(call, forward, start, stop - (start == 0))
 
 
 def rows_mixed_up(right, cache, row, **options):
     return right(cache, 0, **options)
 
 
-def seeing_padding(right, graph, window, slot):
-    return right(graph, window, slot) | True
+def replaying_nothing(right, recording):
+    pass
 
 
 @pytest.mark.parametrize(
     ("part", "fault"),
     [
-        ("the in-place cache", ("cache", "_appended", losing_a_key)),
+        ("the static cache", ("cache:StaticCache", "_update", losing_a_key)),
         ("shared prefill", ("decoder_call:DecoderCall", "contents", all_prompts_alike)),
-        (START, ("decoder_call:DecoderCall", "first_columns", start_cut_short)),
+        (START, ("decoder_call:DecoderCall", "run_columns", start_cut_short)),
         (TURNS, ("turns", "row_of", rows_mixed_up)),
-        (GRAPHS, ("graphs:Graph", "_mask", seeing_padding)),
+        (GRAPHS, ("replay:Recording", "replay", replaying_nothing)),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_the_probe_finds_a_planted_fault_and_only_that_part_steps_aside(workers, part, fault):
+def test_the_probe_finds_a_planted_fault_and_only_what_needs_that_part_steps_aside(workers, part, fault):
     arguments = with_tools(sampled(_ONE_STEP, system_prompt=20))
     flags = {"PATCHER_GRAPHS": "1"}
     patched = workers(NEW, True)(train_with, *arguments, functools.partial(planted, *fault), flags=flags)
     assert_same_run(patched, workers(NEW, False)(train_with, *arguments))
-    assert f"without {part}, since it changes the model's logits" in reason(patched)
-    assert parts(patched) == (EAGER | {START, TURNS, GRAPHS}) - {part}
+    lost = [part, TRACED, "compiled layers", GRAPHS] if part == "the static cache" else [part]
+    assert f"without {', '.join(lost)}, since it changes the model's logits" in reason(patched)
+    assert parts(patched) == (EAGER | {START, TURNS, GRAPHS}).difference(lost)
 
 
 def changes_left_by_an_interrupt(scenario, at_draw):

@@ -271,6 +271,7 @@ def free_calls(scenario):
         mock.patch.object(schedule, "calls", lambda rows, it, largest: calls(rows, it._replace(call_cost=0), largest))
     )
     stack.enter_context(mock.patch("replacements._generation.generate.call_cost", return_value=2))
+    stack.enter_context(mock.patch("replacements._generation.decoding._STEPS_TO_REPAY_A_SURVEY", 0))
     return stack
 
 

@@ -117,3 +117,5 @@ class Outcome:
     generation_seconds: float | None = None
     """Part of `seconds`. None if completions were replayed."""
     draws: Draws | None = None
+    compile_seconds: float = 0
+    """Spent before the step that was timed."""

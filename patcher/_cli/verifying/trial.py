@@ -65,7 +65,10 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
     setting = _in_words(trainer, job, precision, sum(map(len, logprobs.values())))
     status = _status_of(trainer, job, as_proof=who != SURVEY)
     outcome = Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), status, differences)
-    return replace(outcome, generation_seconds=sampling.seconds, draws=sampling.compared()) if sampling else outcome
+    if sampling is None:
+        return outcome
+    compiling = state.compile_policy.compilation.seconds if (state := vars(trainer).get("_patcher_state")) else 0
+    return replace(outcome, generation_seconds=sampling.seconds, draws=sampling.compared(), compile_seconds=compiling)
 
 
 def _status_of(trainer: Any, job: Job, *, as_proof: bool) -> Status:

@@ -65,6 +65,7 @@ def _times(stock: Outcome, patched: Outcome) -> list[str]:
         row("time of the whole step", stock.seconds, patched.seconds),
         row("  generation", stock.generation_seconds, patched.generation_seconds),
         row("  update", stock.seconds - stock.generation_seconds, patched.seconds - patched.generation_seconds),
+        *[_row("compiling, once for a run", "", f"{patched.compile_seconds:.3g} s")] * bool(patched.compile_seconds),
     ]
 
 

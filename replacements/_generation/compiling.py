@@ -1,0 +1,85 @@
+"""Which kinds of layer a run compiles. Counts decide and never a clock, so that two runs choose alike."""
+
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from replacements._model.inductor import Kernel
+from replacements._step_aside import StepAside, refuse
+
+# Compiling a kind of layer takes as long as this many of its calls then save. Adapters add to both alike.
+_CALLS_TO_REPAY = {"cpu": 100_000, "cuda": 150_000}
+# Evaluation or a second adapter may give a layer another kind. More are a setting that follows a schedule.
+_MOST_COMPILATIONS_OF_A_LAYER = 3
+_KINDS_KEPT = 256
+
+
+@dataclass(eq=False)
+class Kind:
+    """The layers with one signature, in any model of the process. It holds no weights."""
+
+    kernel: Kernel | None = None
+
+
+@functools.lru_cache(_KINDS_KEPT)
+def kind_of(signature: Hashable) -> Kind:
+    return Kind()
+
+
+def require_compiler_for(device: torch.device) -> None:
+    refuse(None if device.type in _CALLS_TO_REPAY else f"we do not compile for {device.type}")
+
+
+def repays(layers: int, expected_steps: float, device: torch.device) -> bool:
+    return layers * expected_steps >= _CALLS_TO_REPAY.get(device.type, math.inf)
+
+
+@dataclass
+class Compilation:
+    """What one trainer has compiled and checked. Layers are known by their number."""
+
+    expected_steps: float = 0
+    """The decode steps to come, as of the decision to compile. 0 until then."""
+    say: Callable[[str], None] | None = None
+    count: int = 0
+    seconds: float = 0
+    verified: dict[int, Kind | Kernel] = field(default_factory=dict)
+    """The trace or the kernel that last gave each layer's eager result."""
+    failures: dict[Kind, str] = field(default_factory=dict)
+    """Why a kind's kernel cannot be built, or must not be used."""
+    untraceable: dict[int, str] = field(default_factory=dict)
+    _attempts: Counter[int] = field(default_factory=Counter)
+
+    def kernel_for(self, kind: Kind, layers: list[int], build: Callable[[], Kernel], device: torch.device) -> Kernel:
+        """`layers` are those of the kind. Raises StepAside if they get none."""
+        refuse(self.failures.get(kind))
+        if kind.kernel is None:
+            is_rare = not repays(len(layers), self.expected_steps, device)
+            refuse("its kind is too rare to repay compiling" if is_rare else None)
+            keeps_changing = min(self._attempts[each] for each in layers) >= _MOST_COMPILATIONS_OF_A_LAYER
+            refuse("what it computes keeps changing" if keeps_changing else None)
+            self._attempts.update(layers)
+            kind.kernel = self._compiled(kind, build, len(layers))
+        return kind.kernel
+
+    def _compiled(self, kind: Kind, build: Callable[[], Kernel], layers: int) -> Kernel:
+        say, start = self.say or (lambda line: None), time.perf_counter()
+        say(
+            f"grpo-patcher: compiling one decoder layer for the {layers} of its kind, to generate faster. That takes "
+            "up to a minute, once. PATCHER_COMPILE=0 leaves it out."
+        )
+        try:
+            kernel = build()
+        except StepAside as reason:
+            self.failures[kind] = str(reason)
+            say(f"grpo-patcher: those layers go on eagerly, since {reason}.")
+            raise
+        finally:
+            self.seconds += time.perf_counter() - start
+        self.count += 1
+        return kernel

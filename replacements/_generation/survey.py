@@ -1,0 +1,118 @@
+"""Finds each decoder layer's kind and tensors as they are now, in one recorded step on made-up rows.
+
+That is done for each `generate`, in place of the guards that `torch.compile` would run in every call.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from replacements._generation.cache import StaticCache
+from replacements._generation.compiling import Kind, kind_of
+from replacements._model import tracing
+from replacements._model.inductor import Kernel
+from replacements._model.swap import swapped
+from replacements._step_aside import refuse
+
+ROWS, LENGTH = FREE_SIZES = 7, 176
+"""Of the made-up step. No head or state has these sizes, so a dimension that does is known to be free."""
+Path = tuple[Hashable, ...]
+
+
+class Wiring(NamedTuple):
+    """Where a layer's trace finds its inputs. Each table is by their place in the trace."""
+
+    weights: list[Tensor | None]
+    """None for the others."""
+    arguments: dict[int, Path]
+    """Into `(args, kwargs)`."""
+    cached: dict[int, int]
+    """Into `StaticCache.tensors`."""
+    layouts: dict[int, tuple[Any, Any]]
+    """The shape and dtype of those two."""
+    settings: dict[Path, Any]
+
+    def inputs(self, args: Any, kwargs: Any, cache: StaticCache) -> tuple[list[Tensor], list[int]]:
+        """Those of a real call, and its rows and length. Raises StepAside if it differs from the survey's otherwise."""
+        given, sizes = dict(leaves((args, kwargs))), dict[int, int]()
+        refuse(None if _settings(given) == self.settings else "its arguments change from step to step")
+        inputs: list[Any] = list(self.weights)
+        for at, (shape, dtype) in self.layouts.items():
+            tensor = given[self.arguments[at]].contiguous() if at in self.arguments else cache.tensors[self.cached[at]]
+            pairs = zip(shape, tensor.shape, strict=False)
+            expected = [sizes.setdefault(old, new) if old in FREE_SIZES else old for old, new in pairs]
+            fits = tensor.dtype == dtype and tensor.ndim == len(shape) and list(tensor.shape) == expected
+            refuse(None if fits else "its arguments have other shapes than the rows and the length explain")
+            inputs[at] = tensor
+        return inputs, [sizes.get(each, each) for each in FREE_SIZES]
+
+
+class Surveyed(NamedTuple):
+    kind: Kind
+    wiring: Wiring
+    build: Callable[[], Kernel]
+    """It holds the made-up step's tensors."""
+
+
+def survey(
+    layers: dict[int, nn.Module], step: Callable[[], object], cache: StaticCache, given: list[Tensor]
+) -> dict[int, Surveyed | str]:
+    """`step` runs the decoder on the `given` tensors and `cache`. A string says why a layer has to run as it is."""
+    recorder, found = tracing.Recorder(), dict[int, Surveyed | str]()
+    recorder.made |= {id(each): each for each in given}
+    in_cache = {id(each): place for place, each in enumerate(cache.tensors)}
+    traces: dict[int, tuple[Callable[[], Any], tracing.Trace, dict[Path, Any]]] = {}
+
+    def record(number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call, lengths_read = functools.partial(forward, *args, **kwargs), cache.lengths_read
+        arguments = dict(leaves((args, kwargs)))
+        result, trace = recorder.record(call)
+        known = in_cache.keys() | map(id, arguments.values())
+        if isinstance(trace, str):
+            found[number] = trace
+        elif [path for path, _ in leaves((args, kwargs))] != list(arguments):
+            found[number] = "it passes something on through its arguments"
+        elif number in traces:
+            found[number] = "it runs twice in a step"
+        elif cache.lengths_read != lengths_read:
+            found[number] = "it asks for the cache's length"
+        elif any(id(each) in recorder.made and id(each) not in known for each in trace.inputs.values()):
+            found[number] = "it reads a tensor that is not among its arguments"
+        else:
+            traces[number] = call, trace, arguments
+        return result
+
+    with swapped("forward", [(it, functools.partial(record, at, it.forward)) for at, it in layers.items()]), recorder:
+        step()
+    return {number: _surveyed(*each, in_cache) for number, each in traces.items()} | found
+
+
+def _surveyed(
+    call: Callable[[], Any], trace: tracing.Trace, given: dict[Path, Any], in_cache: dict[int, int]
+) -> Surveyed:
+    inputs, paths = list(trace.inputs.values()), {id(each): path for path, each in given.items()}
+    cached = {at: in_cache[id(each)] for at, each in enumerate(inputs) if id(each) in in_cache}
+    arguments = {at: paths[id(each)] for at, each in enumerate(inputs) if id(each) in paths and at not in cached}
+    layouts = {at: (inputs[at].shape, inputs[at].dtype) for at in cached | arguments}
+    weights = [None if at in layouts else each for at, each in enumerate(inputs)]
+    varies = [each is None for each in weights]
+    wiring = Wiring(weights, arguments, cached, layouts, _settings(given))
+    return Surveyed(
+        kind_of((trace.signature, *varies)), wiring, functools.partial(Kernel, call, inputs, FREE_SIZES, varies)
+    )
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Unlike torch's, this looks into any mapping: Gemma 4 passes keys on in one of its own."""
+    if isinstance(value, tuple | list | Mapping):
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(each, (*path, key))
+    else:
+        yield path, value
+
+
+def _settings(arguments: dict[Path, Any]) -> dict[Path, Any]:
+    """What a trace has baked in of them."""
+    return {path: it if isinstance(it, int | float | str) else type(it) for path, it in arguments.items()}

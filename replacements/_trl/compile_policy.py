@@ -1,0 +1,50 @@
+"""`PATCHER_COMPILE`: forecasts a run's decode steps from those so far, and has all ranks begin to compile together."""
+
+import math
+from dataclasses import dataclass, field
+
+from patcher import _flags
+from replacements._distributed.agreement import largest
+from replacements._generation.compiling import Compilation, repays
+from replacements._trl.protocol import Trainer
+
+_SURVEY_STEPS = 4  # What finding each layer's kind costs a `generate`, in the savings of decode steps.
+_TOO_SHORT = "the run is not known to be long enough to repay compiling"
+
+
+@dataclass
+class CompilePolicy:
+    compilation: Compilation = field(default_factory=Compilation)
+    expected_steps: int = 0
+    """The decode steps to come, as of the decision to compile. 0 until then."""
+    usual_steps: float = math.inf
+    """The decode steps of a `generate`, with more weight on the later ones."""
+    _run: object = None
+    """The trainer's `state`, which is a new one whenever its loop starts again."""
+    _first_step: int = 0
+    _decode_steps: int = 0
+    _layers: int = 0
+
+    def count(self, trainer: Trainer, decode_steps: int, layers: int) -> None:
+        """One `generate`, of which `layers` could have run compiled."""
+        self.usual_steps = decode_steps if math.isinf(self.usual_steps) else (self.usual_steps + decode_steps) / 2
+        if layers and trainer.model.training:
+            self._decode_steps += decode_steps - _SURVEY_STEPS
+            self._layers = layers
+
+    def decide(self, trainer: Trainer) -> bool:
+        """Every rank calls this before a generation batch. True if compiling begins with it."""
+        flag, state, was_on = _flags.current().compile, trainer.state, bool(self.compilation.expected_steps)
+        if state is not self._run:
+            self._run, self._first_step, self._decode_steps = state, state.global_step, 0
+        if flag == "auto" and not self.expected_steps:
+            steps_done, steps_left = max(state.global_step - self._first_step, 1), state.max_steps - state.global_step
+            expected, layers = largest([self._decode_steps * steps_left // steps_done, self._layers])
+            self.expected_steps = expected if repays(layers, expected, trainer.accelerator.device) else 0
+        self.compilation.expected_steps = {"auto": self.expected_steps, "1": math.inf, "0": 0}[flag]
+        return bool(self.compilation.expected_steps) and not was_on
+
+    def why_not(self) -> str | None:
+        if self.compilation.expected_steps:
+            return None
+        return "PATCHER_COMPILE=0 is set" if _flags.current().compile == "0" else _TOO_SHORT
