@@ -1,4 +1,4 @@
-"""The steps of the GPU check, the most telling first. `benchmarks.gpu_check` runs each in a process of its own."""
+"""The steps of the GPU check. `benchmarks.gpu_check` runs each in a process of its own."""
 
 import dataclasses
 import importlib.util
@@ -13,8 +13,9 @@ from unittest import mock
 import torch
 
 import patcher
-from benchmarks import budget, floor, head, heads, measure, offline_model, step, training
+from benchmarks import budget, decoding, floor, head, heads, measure, offline_model, training
 from benchmarks.training_run import GRAPHS, LIGER, Setting
+from benchmarks.workloads import DECODING
 
 ROOT = Path(__file__).parents[1]
 NOT_RUN = 77
@@ -38,6 +39,10 @@ class Steps:
         self.rehearse = rehearse
         self.device = "cpu" if rehearse else "cuda"
         self.has_liger = importlib.util.find_spec("liger_kernel") is not None and not rehearse
+
+    def self_check(self):
+        """The CUDA kernels' self-check. It always runs first, and if it fails the other steps take Triton's."""
+        self._say_which_back_end()
 
     def flash(self):
         """Parity with stock TRL in half precision, through flash attention."""
@@ -82,21 +87,37 @@ class Steps:
             if problems := budget.report(folder, self.device, sizes):
                 sys.exit("\n".join(problems))
 
+    def sampling(self):
+        """Real sampling against stock TRL's: traced layers, half precision, and the cases that toy rows miss."""
+        tests = [f"tests/generation/test_{name}.py" for name in ("same_samples", "setups", "pitfalls")]
+        on_the_device = "(every_part or half_precision or test_pitfalls) and not 0.24.0 and not flash_attention"
+        self._pytest(tests, "1.20.0 and every_part and plain" if self.rehearse else on_the_device)
+
     def graphs(self):
-        """Real sampling against stock TRL's, eagerly and with decode steps replayed as CUDA graphs."""
-        tests = [f"tests/generation/test_{name}.py" for name in ("same_samples", "setups")]
-        on_the_device = "not 0.24.0 and not transformers_4 and not oldest and not four_bits"
+        """The same with decode steps replayed as CUDA graphs, of traced and of compiled layers."""
+        tests = [f"tests/generation/test_{name}.py" for name in ("same_samples", "compiled")]
+        on_the_device = "(test_graphs or hybrids or tool_loop or other_parts) and not 0.24.0"
         self._pytest(tests, "1.20.0 and each_steps_weights and plain" if self.rehearse else on_the_device)
 
+    def compiled(self):
+        """Compiled layers: stock's tokens, one compilation for a run, inductor's cache, and adapters' dropout."""
+        tests = [f"tests/generation/test_{name}.py" for name in ("compiled", "dropout")]
+        on_the_device = "(one_compilation or resumed or stocks_distribution or as_they_were) and not 0.24.0"
+        self._pytest(tests, "a_resumed_run" if self.rehearse else on_the_device)
+
+    def setups(self):
+        """Compiled layers of a hybrid, of experts, with a window, and under autocast."""
+        tests = [f"tests/generation/test_{name}.py" for name in ("compiled", "setups")]
+        self._pytest(tests, "test_other_layers and window" if self.rehearse else "test_other_layers or cast_once")
+
+    def decoding(self):
+        """Whole launch-bound steps of a long run beside TRL, compiled, and compiled with graphs."""
+        self._decode("lora", "", [GRAPHS])
+
     def step(self):
-        """Whole steps beside a warm TRL, with and without graphs, on a random model of 1.5B."""
-        step.print_header()
+        """Whole steps of 64 rows that end early, with new prompts in each, beside TRL on a random model of 1.5B."""
         with self._model() as folder:
-            for workload in (
-                ["launch-step-1x8"] if self.rehearse else ["launch-step-1x8", "defaults", "worked-examples"]
-            ):
-                setting = Setting(workload, folder, None, self.device, "bfloat16", 1 if self.rehearse else 2)
-                step.report(setting, time_only=True, peers=[GRAPHS])
+            self._decode("64-rows", folder, [])
 
     def kernels(self):
         """The accuracy of the CUDA and Triton kernels."""
@@ -142,6 +163,21 @@ class Steps:
         measure.in_new_process(offline_model.save, folder.name, "tiny" if self.rehearse else "1.5B", self.device)
         return folder
 
+    def _decode(self, workload, model, peers):
+        decoding.print_header()
+        if self.rehearse:  # Too small a run to compile.
+            workload = dataclasses.replace(DECODING[workload], generated_tokens=6, accumulation=1, lora_dropout=None)
+        runs = decoding.report(
+            Setting(workload, model, None, self.device, "bfloat16", 3 if self.rehearse else 4), peers
+        )
+        wanted = (
+            ["the static cache"] if self.rehearse else ["compiled layers", *["dropping finished rows"] * bool(model)]
+        )
+        for run in runs[1:]:
+            print(f"generation: {run.status}")
+            if missing := [part for part in wanted if part not in run.status.partition(";")[0]]:
+                sys.exit(f"It ran without {', '.join(missing)}")
+
     def _benchmark(self, model, workloads):
         training.print_header()
         for workload in workloads:
@@ -150,3 +186,7 @@ class Steps:
 
 
 NAMES = [name for name in vars(Steps) if not name.startswith("_")]
+TIMED = ["launch", "arithmetic", "budget", "decoding", "step", "head"]
+"""Each has the machine to itself. The others run side by side."""
+DEFAULT = ["flash", "sampling", "graphs", "compiled", "setups", "kernels", "decoding", "step"]
+"""These are meant to fit into one command."""

@@ -118,8 +118,9 @@ def build_trainer(setting, folder, **config):
     adapted = r".*text_model.*_proj" if workload.tower == "frozen" else "all-linear"
     if workload.trl_defaults:
         config = {"optim": "adamw_torch_fused", "learning_rate": 1e-6, "max_grad_norm": 1.0, "bf16": True} | config
-    else:
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=adapted, task_type="CAUSAL_LM"))
+    elif workload.lora_dropout is not None:
+        lora = {"r": 16, "lora_alpha": 32, "lora_dropout": workload.lora_dropout, "target_modules": adapted}
+        model = get_peft_model(model, LoraConfig(**lora, task_type="CAUSAL_LM"))
     return replaying_trainer(
         model,
         processor,
@@ -156,7 +157,7 @@ def _warm_up(trainer, device, *, samples):
         trainer.train()
 
 
-def _measured_training(trainer, setting, count_operators, turn):
+def measured_training(trainer, setting, count_operators, turn):
     from transformers import TrainerCallback
 
     tokens, operators, peak, clock = [], Operators(), measure.PeakMemory(setting.device), {}
@@ -191,12 +192,11 @@ def _call_for_checks(trainer, who):
         trainer.compute_loss = functools.partial(type(trainer).compute_loss, trainer)
 
 
-def train(who, setting, count_operators, turn=None, watch=None):
-    """`watch` is a context for the measured run."""
-    patched, workload = who in _FLAGS, workload_of(setting)
+def become(who, setting, turn):
+    """Sets this process up as that contestant, before TRL is imported."""
     os.environ |= {"PATCHER_STRICT": "1", "PATCHER_BATCH_INVARIANT": "0"} | _FLAGS.get(who, {"PATCHER_DISABLE": "1"})
     logging.getLogger("patcher").setLevel(logging.WARNING)
-    if turn and workload.launch_bound and hasattr(os, "sched_setaffinity"):
+    if turn and workload_of(setting).launch_bound and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # A virtual machine's cores drift apart.
     if who in (OLD, OURS_ON_OLD):
         sys.path.insert(0, str(OLD_STACK))
@@ -205,6 +205,11 @@ def train(who, setting, count_operators, turn=None, watch=None):
 
         utils._use_triton = lambda device: True  # The head then scores only completion tokens, as on a GPU.
 
+
+def train(who, setting, count_operators, turn=None, watch=None):
+    """`watch` is a context for the measured run."""
+    patched, workload = who in _FLAGS, workload_of(setting)
+    become(who, setting, turn)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer = build_trainer(setting, folder, use_liger_kernel=who == LIGER)
         trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
@@ -217,7 +222,7 @@ def train(who, setting, count_operators, turn=None, watch=None):
                     generation.clear()
             _call_for_checks(trainer, who)
             with turn or contextlib.nullcontext(), watch or contextlib.nullcontext():
-                result = _measured_training(trainer, setting, count_operators, turn)
+                result = measured_training(trainer, setting, count_operators, turn)
     update = torch.nn.utils.parameters_to_vector(trained).detach() - before
     if patched:
         for name, feature in patcher.status(trainer).features.items():

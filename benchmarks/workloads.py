@@ -69,6 +69,8 @@ class Workload:
     """If set, SmolVLM sees one picture in each prompt. Its vision tower has `adapters`, or is `frozen`."""
     trl_defaults: bool = False
     """All weights train with AdamW, under bfloat16 autocast. The other workloads have LoRA and plain SGD."""
+    lora_dropout: float | None = 0.0
+    """None: all weights train."""
     turns: int = 1
     """With more, each completion but the last calls a tool."""
 
@@ -95,6 +97,10 @@ def _one_length(prompt, completion, rollouts):
 
 def _groups_of_eight(rollouts):
     return synthetic(8, (400, 400), (31, 95), tied_share=0)
+
+
+def _fresh_prompts(rollouts):
+    return synthetic(8, (20, 200), (1, 1), tied_share=0)
 
 
 def _as_chat(group):
@@ -144,7 +150,16 @@ WHOLE_STEPS = {
     "launch-step-1x8": replace(_launch_bound(1, 8), steps=8, generated_tokens=32),
     "launch-step-32x1": replace(_launch_bound(32, 1), steps=8, generated_tokens=32),
 }
-BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS
+_DECODING = replace(_launch_bound(8, 1), generated_tokens=256)
+DECODING = {
+    "lora": _DECODING,
+    "all-weights": replace(_DECODING, lora_dropout=None),
+    "lora-dropout": replace(_DECODING, lora_dropout=0.05),
+    "hybrid": replace(_DECODING, family="delta-rule"),
+    # On `--model`. Rows are dropped, and each step's prompts bring new shapes.
+    "64-rows": Workload(_fresh_prompts, batch_size=8, accumulation=8, steps=7, generated_tokens=128),
+}
+BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS | DECODING
 
 # A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.
 CONTEXTS = {

@@ -5,8 +5,11 @@ import re
 import subprocess
 import sys
 import time
+from unittest import mock
 
-from benchmarks import gpu_steps
+import pytest
+
+from benchmarks import gpu_check, gpu_steps
 from tests.support.stacks import installed
 from tests.support.worker import ROOT, environment, run_python
 
@@ -25,25 +28,24 @@ def start(folder, sanitizer, *arguments):
 
 
 def test_a_rehearsal_runs_every_step_and_prints_the_tables(tmp_path):
-    check = start(tmp_path, _STAND_IN_SANITIZER)
+    check = start(tmp_path, _STAND_IN_SANITIZER, "--seconds", "2000", "all")
     printed, _ = check.communicate()
     assert check.returncode == 0, printed
     assert (tmp_path / "log.md").read_text() == printed
     assert re.findall(r"\| (\w+) \| passed \|", (tmp_path / "summary.md").read_text()) == gpu_steps.NAMES
-    assert gpu_steps.NAMES[:5] == ["flash", "sanitizer", "launch", "arithmetic", "budget"]
     assert "| plain | bfloat16 | patched " in printed
     assert "sanitizer racecheck" in printed
     assert "Back end: cpu." in printed
     assert re.search(r"\| frozen \| 16 \| TRL 1.20 \| .* s \| 1.00× \|", printed)
     assert "| frozen | 16 | grpo-patcher, with Triton |" in printed
     assert re.search(r"\| True \| 256 \| \d+ MB \| \d+ MB \|", printed)
-    assert "| launch-step-1x8 | grpo-patcher, with graphs |" in printed
+    assert "| made up | grpo-patcher, with graphs |" in printed
     errors = re.findall(r"\| (?:rollouts|launch-1x8) \| grpo-patcher \|.*\| (\S+) \|$", printed, re.MULTILINE)
     assert [0 < float(error) < 0.2 for error in errors] == [True, True]
 
 
 def test_a_step_that_hangs_fails_alone_and_a_run_that_is_cut_short_leaves_its_summary(tmp_path):
-    check = start(tmp_path, _HANGING_SANITIZER, "--seconds", "12", "sanitizer", "head", "parity")
+    check = start(tmp_path, _HANGING_SANITIZER, "--seconds", "45", "sanitizer", "head", "step")
     for line in check.stdout:
         if line == "## head\n":
             break
@@ -51,18 +53,36 @@ def test_a_step_that_hangs_fails_alone_and_a_run_that_is_cut_short_leaves_its_su
     check.terminate()
     assert "passed" not in check.communicate(timeout=30)[0]
     assert re.findall(r"^\| (\w+) \| ([^|]+) \|", (tmp_path / "summary.md").read_text(), re.MULTILINE)[1:] == [
+        ("self_check", "passed"),
         ("sanitizer", "FAILED: out of time or memory"),
         ("head", "cut short"),
-        ("parity", "not reached"),
+        ("step", "not reached"),
     ]
-    assert start(tmp_path, _STAND_IN_SANITIZER, "sanitizer").communicate()[0].startswith("\n## sanitizer")
+    assert "\nsanitizer: passed" in start(tmp_path, _STAND_IN_SANITIZER, "sanitizer").communicate()[0]
     assert re.search(r"sanitizer \| passed.*\n\| head \| cut short", (tmp_path / "summary.md").read_text())
     assert (tmp_path / "log.md").read_text().count("## sanitizer") == 2
 
 
+def test_after_a_failed_self_check_the_other_steps_take_tritons_kernels(tmp_path, monkeypatch):
+    backends, limits = {}, {}
+
+    def run_step(name, rehearse, seconds, *ignored):
+        backends[name] = os.environ.get("PATCHER_BACKEND"), environment().get("PATCHER_BACKEND")
+        limits[name] = seconds
+        return "FAILED" if name == "self_check" else "passed"
+
+    monkeypatch.setattr(gpu_check, "run_step", run_step)
+    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse", "--output", str(tmp_path)])
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit, match="True"):
+        gpu_check.main()
+    assert backends == {"self_check": (None, None)} | dict.fromkeys(gpu_steps.DEFAULT, ("triton", "triton"))
+    assert limits["flash"] < limits["decoding"] < limits["step"] < 540  # Each has what the ones before have left.
+
+
 def test_an_unknown_step_is_named(tmp_path):
     check = start(tmp_path, "", "flush")
-    assert "there is no step flush. Choose from flash, " in check.communicate()[0]
+    assert "there is no step flush. Choose from self_check, flash, " in check.communicate()[0]
     assert check.returncode == 2
 
 

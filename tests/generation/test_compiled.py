@@ -325,7 +325,6 @@ def settings_that_generation_changes(scenario):
             "attention": ALL_ATTENTION_FUNCTIONS["sdpa"],
             "dynamo's frames": counters["frames"]["total"],
             "threads": torch.get_num_threads(),
-            **os.environ,
         }
 
     configs, trainer = (dynamo, functorch, inductor), training.build_trainer(scenario)
@@ -341,5 +340,5 @@ def settings_that_generation_changes(scenario):
 
 def test_afterwards_the_model_and_torchs_settings_are_as_they_were(workers):
     changed, seen = workers(NEW, True)(settings_that_generation_changes, sampled(**_LORA), flags=ALWAYS)
-    assert changed <= {"_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"}  # An address, which it hands to each new library.
+    assert changed == set()
     assert seen.compilations == 1

@@ -30,6 +30,8 @@ def environment(release=NEW, **variables):
     paths = [ROOT, *folders_of(release), *(each for each in carried if not each.is_relative_to(ROOT / ".stacks"))]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PATCHER_")}
     quiet = {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    if backend := os.environ.get("GRPO_TEST_BACKEND"):  # The GPU check's, once the CUDA kernels have failed.
+        inherited["PATCHER_BACKEND"] = backend
     return inherited | quiet | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables
 
 
