@@ -1,7 +1,7 @@
 """What we know of transformers' cache, and the static one that stands in for it while tokens are decoded."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
@@ -52,21 +52,24 @@ def window_of(layer: Any) -> int | None:
 
 def emptied(cache: Any, rows: int) -> Any:
     """A cache with the same layers for another number of rows, with no keys and with states of zero."""
-
-    def zeros(state: Tensor) -> Tensor:
-        return state.new_zeros((rows, *state.shape[1:]) if state.ndim else ())
-
     result = copy(cache)
     result.layers = [copy(each) for each in cache.layers]
     for layer in result.layers:
         if has_keys(layer):
-            layer.keys, layer.values = layer.keys[:, :, :0], layer.values[:, :, :0]
-        vars(layer).update(_pytree.tree_map_only(Tensor, zeros, vars(layer)))
+            layer.keys, layer.values = (
+                it.new_zeros(rows, it.size(1), 0, it.size(3)) for it in (layer.keys, layer.values)
+            )
+        _replace_states(layer, lambda state: state.new_zeros((rows, *state.shape[1:]) if state.ndim else ()))
     return result
 
 
-def _states_of(layer: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(layer).items() if name not in KEYS and isinstance(value, Tensor | dict)}
+def _replace_states(layer: Any, change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Each of the layer's tensors but its keys and values. Gives the new ones."""
+    states = {name: it for name, it in vars(layer).items() if name not in KEYS and isinstance(it, Tensor | dict)}
+    if not states:
+        return []
+    vars(layer).update(states := _pytree.tree_map_only(Tensor, change, states))
+    return tensors_in(states)
 
 
 class StaticCache:
@@ -100,10 +103,8 @@ class StaticCache:
                 hidden = nn.functional.pad(attended[:, self.length - self._held[window] :], (0, spare)) == 0
                 self._masks[window] = (hidden.to(keys.dtype) * torch.finfo(keys.dtype).min)[:, None, None]
         self._columns = {it: torch.arange(sizes[it], device=attended.device) for it in sizes if it is not None}
-        for layer in cache.layers:
-            vars(layer).update(_pytree.tree_map_only(Tensor, Tensor.contiguous, _states_of(layer)))
         self.tensors = [each for own in self._buffers.values() for each in own]
-        self.tensors += tensors_in([_states_of(each) for each in cache.layers])
+        self.tensors += [each for layer in cache.layers for each in _replace_states(layer, Tensor.contiguous)]
 
     @contextmanager
     def installed(self) -> Iterator[None]:

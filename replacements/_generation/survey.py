@@ -106,7 +106,7 @@ def _surveyed(
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Unlike torch's, this looks into any mapping: Gemma 4 passes keys on in one of its own."""
-    if isinstance(value, tuple | list | Mapping):
+    if not isinstance(value, Tensor) and isinstance(value, tuple | list | Mapping):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(each, (*path, key))
     else:

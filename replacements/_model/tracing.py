@@ -22,6 +22,7 @@ from replacements._step_aside import refuse
 
 _KNOWN_CODE = LIBRARIES | {"bitsandbytes", "kernels", "liger_kernel"}
 _HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "data_ptr"}
+_SEQUENCES = (tuple, list)
 _HUB_KERNEL, _HUB_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
 
 
@@ -68,10 +69,11 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        results = result if isinstance(result, tuple | list) else (result,)
-        # An operator that has nothing to do, or works in place, returns its argument.
-        new = [it if isinstance(it, Tensor) and not any(it is given for given in args) else None for it in results]
-        self.made.update([(id(each), each) for each in new if each is not None])
+        new: list[Tensor | None] = []
+        for each in result if isinstance(result, _SEQUENCES) else (result,):
+            # An operator that has nothing to do, or works in place, returns its argument.
+            is_new = isinstance(each, Tensor) and id(each) not in map(id, args)
+            new.append(self.made.setdefault(id(each), each) if is_new else None)
         if self._source is not None:
             self._source.add(function, args, kwargs or {}, result, new, sys._getframe(1).f_globals)
         return result
@@ -90,16 +92,19 @@ class _Source:
     def add(
         self, function: Any, args: Any, kwargs: Any, result: Any, new: list[Tensor | None], caller: Mapping[str, Any]
     ) -> None:
-        if (name := getattr(function, "__name__", "")) in _HOST_READS:
+        if (name := getattr(function, "__name__", "")) == "__get__" and not isinstance(result, Tensor):
+            self._text(args[0])  # Half of all calls only read a shape or a dtype.
+            return
+        if name in _HOST_READS:
             self._objection = f"it hands a tensor to the host or to a kernel of its own, with {name}"
         elif (package := _package(caller)) not in _KNOWN_CODE:
             self._objection = f"it runs code from {package}"
-        arguments = [*map(self._text, args), *(f"{key}={self._text(value)}" for key, value in kwargs.items())]
+        arguments = [*map(self._text, args), *[f"{key}={self._text(value)}" for key, value in kwargs.items()]]
         if not (result is None or isinstance(result, Tensor) or any(each is not None for each in new)):
-            return  # It has only read a shape or a dtype.
+            return  # Such as `size`.
         self._autocast.add(torch._C._is_any_autocast_enabled())
-        targets = ", ".join("_" if each is None else self._name(each) for each in new)
-        targets = f"[{targets}]" if isinstance(result, tuple | list) else targets
+        targets = ", ".join(["_" if each is None else self._name(each) for each in new])
+        targets = f"[{targets}]" if isinstance(result, _SEQUENCES) else targets
         self._lines.append(f"{targets} = {self._text(function)}({', '.join(arguments)})")
 
     def finished(self, result: Any) -> Trace | str:
@@ -118,7 +123,7 @@ class _Source:
             if id(value) not in self._names:
                 self._inputs[self._name(value)] = value
             return self._names[id(value)]
-        if type(value) in (tuple, list):
+        if type(value) in _SEQUENCES:
             members = "".join([f"{self._text(each)}, " for each in value])
             return f"({members})" if type(value) is tuple else f"[{members}]"
         key = value if callable(value) else repr(value)  # 1, 1.0 and True are equal.

@@ -74,6 +74,8 @@ def test_a_whole_step_draws_the_same_tokens_and_times_each_phase(verify, saved_m
     code, output = verify(saved_model(release=release), "--generate", *options, release=release)
     assert (code, "It draws the very same tokens." in output) == (0, True), output
     assert re.search(r"generation on .*shared prefill.* whole step .* generation .* update .*x the speed", output)
+    is_compiled = re.search(r"generation on [^;]*; [^;]*compiled layers.* compiling, once for a run [\d.]+ s", output)
+    assert bool(is_compiled) == (release != OLDEST), output
     assert int(re.search(r"other tokens, of (\d+) 0 ", output)[1]) > 200
 
 
