@@ -79,8 +79,11 @@ def test_a_whole_step_draws_the_same_tokens_and_times_each_phase(verify, saved_m
     assert int(re.search(r"other tokens, of (\d+) 0 ", output)[1]) > 200
 
 
+_EAGER = {"PATCHER_COMPILE": "0"}
+
+
 def test_where_rounding_changes_a_draw_the_updates_are_still_compared(verify, saved_model):
-    code, output = verify(saved_model(), "--generate", "--dtype", "bfloat16", fault=one_draw_differs)
+    code, output = verify(saved_model(), "--generate", "--dtype", "bfloat16", fault=one_draw_differs, flags=_EAGER)
     assert (code, "both runs trained on stock's tokens" in output) == (0, True), output
 
 

@@ -22,7 +22,8 @@ def parsed(**variables):
 )
 def test_booleans(word, case, spaces):
     text = spaces + case(word) + spaces
-    flags = parsed(PATCHER_STRICT=text, PATCHER_DISABLE=text)
+    flags = parsed(PATCHER_STRICT=text, PATCHER_DISABLE=text, PATCHER_COMPILE=text)
+    assert flags.compile == ("1" if word in TRUE else "0")
     assert flags.strict == flags.leave_trl_untouched == bool(flags.disable) == (word in TRUE)
 
 
@@ -42,6 +43,7 @@ def test_a_list_of_features():
         ("PATCHER_DISABLE", "head,1", "comma list"),
         ("PATCHER_DISABLE", ",", "comma list"),
         ("PATCHER_STRICT", "2", "true/false"),
+        ("PATCHER_COMPILE", "always", "auto, 1/0"),
         ("PATCHER_BACKEND", "tpu", "auto, cuda, cpu, triton, torch"),
         *[("PATCHER_CHUNK_MB", value, "positive number") for value in ("0", "-1", "nan", "inf", "64MB")],
         *[("PATCHER_MAX_TOKENS", value, "whole number of tokens") for value in ("0", "-1", "1.5", "1e4", "8k")],

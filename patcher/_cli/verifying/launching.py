@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from patcher import _flags
 from patcher._cli.crashes import cause_of
 from patcher._cli.exits import Exit, Stop
 from patcher._cli.verifying.job import PATCHED, SURVEY, Job, Outcome
@@ -75,8 +74,6 @@ def _environment(who: str, job: Job) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _LEFT_OUT}
     if who not in (PATCHED, SURVEY):
         variables = without_patching(variables)
-    elif job.generate and _flags.current().compile == "auto":
-        variables["PATCHER_COMPILE"] = "1"  # As a long run would come to. The first step compiles, and is not timed.
     # With several GPUs in sight, the trainer would wrap the model in DataParallel.
     index = int(job.device.partition(":")[2] or 0)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

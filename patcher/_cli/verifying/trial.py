@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 import patcher
+from patcher import _flags
 from patcher._cli.verifying import scores
 from patcher._cli.verifying.building import STEPS, build_trainer
 from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, SURVEY, Job, Outcome
@@ -39,6 +41,8 @@ class _NotSaved(Exception):
 
 
 def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None]) -> Outcome:
+    if job.generate and who == PATCHED and _flags.current().compile == "auto":
+        os.environ["PATCHER_COMPILE"] = "1"  # As a long run comes to. The first step compiles, and is not timed.
     progress(f"loading {job.model}")
     trainer, precision = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE)
     calls, reference_calls = _watch_scoring(trainer, progress, alone=who == REFEREE)
