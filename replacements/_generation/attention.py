@@ -3,6 +3,7 @@
 Given a mask, those copy the cache for each query head or gather its attended tokens, in every layer and step.
 """
 
+from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,21 +26,22 @@ def require_known(name: str) -> None:
         refuse(None if home.startswith("transformers.") else f"the attention {name} takes no mask of ours. Use sdpa")
 
 
-def over_static_cache(name: str) -> AbstractContextManager[None]:
-    """A model's own eager function stays."""
+def over_static_cache(name: str, modules: Container[nn.Module]) -> AbstractContextManager[None]:
+    """A model's own eager function stays. So does any other model's: the table is the whole process's."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
 
     if name == "eager":
         return nullcontext()
-    ours = _grouped if name == "sdpa" else _in_place_of_flash
-    return swapped("_local_mapping", [(functions, functions._local_mapping | {name: ours})])
+    theirs, ignored = functions[name], () if name == "sdpa" else _FLASH_ONLY
 
+    def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if module not in modules:
+            return theirs(module, *args, **kwargs)
+        for argument in ignored:
+            refuse(None if kwargs.get(argument) is None else f"flash attention is given {argument}")
+        return _grouped(module, *args, **kwargs)
 
-def _in_place_of_flash(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    for name in _FLASH_ONLY:
-        if kwargs.get(name) is not None:
-            raise StepAside(f"flash attention is given {name}")
-    return _grouped(*args, **kwargs)
+    return swapped("_local_mapping", [(functions, functions._local_mapping | {name: attend})])
 
 
 def _grouped(

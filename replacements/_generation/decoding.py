@@ -30,7 +30,7 @@ _IDLE_SHARE = 1 / 4
 # Dropping rows adds operators. That pays once the cache holds this many calls' worth of tokens.
 _LARGE_CACHE, _LARGE_CACHE_IF_COMPILED = 4, 1 / 2
 # A survey costs the host's time of a few steps, and about this many tokens' arithmetic.
-_STEPS_TO_REPAY_A_SURVEY, _TOKENS_OF_A_SURVEY = 16, 100
+_STEPS_TO_REPAY_A_SURVEY, _TOKENS_OF_A_SURVEY = 12, 100
 _TOO_SMALL = "the batch is too small for that to pay"
 _Forward = Callable[..., Any]
 
@@ -263,6 +263,7 @@ class Decoding:
             compiles, runner = Part.COMPILE in self._parts, self._runner
             reason = why_not(lambda: runner.survey(forward, call, self._memory.compilation, compiles=compiles))
             self._off(reason, Part.TRACES, Part.COMPILE)
+            self.reasons |= {Part.COMPILE: reason} if reason else {}  # However long the run may be.
             self.slower_layers = runner.layers.reasons if runner.layers else {}
 
     def _choose_rows(self, call: DecoderCall) -> None:

@@ -18,10 +18,10 @@ def in_adapters(modules: Modules) -> list[nn.Dropout]:
 
 
 class Rates:
-    """The rates as tensors. They are then inputs of a traced layer, which so serves evaluation too."""
+    """The rates as tensors. They are then inputs of a compiled layer, which so serves evaluation too."""
 
-    def __init__(self, modules: Modules, device: torch.device) -> None:
-        self._dropouts = {each for each in in_adapters(modules) if "forward" not in vars(each)}
+    def __init__(self, dropouts: list[nn.Dropout], device: torch.device) -> None:
+        self._dropouts = {each for each in dropouts if "forward" not in vars(each)}
         self._rates = {
             (p, training): torch.tensor(float(p * training), device=device)
             for p, training in {(each.p, each.training) for each in self._dropouts}
@@ -29,7 +29,7 @@ class Rates:
 
     @property
     def draw_in_vain(self) -> bool:
-        """Whether a traced layer moves the random stream, although stock's does not."""
+        """Whether a compiled layer moves the random stream, although stock's does not."""
         return bool(self._rates) and not any(training for _, training in self._rates)
 
     def as_inputs(self, modules: Modules) -> AbstractContextManager[None]:

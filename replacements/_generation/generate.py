@@ -74,9 +74,9 @@ class Report:
             return
         without = [f"without {', '.join(names)}, since {reason}" for reason, names in by_reason.items()]
         layers = _by_reason({str(at): why for at, why in sorted(self.slower_layers.items()) if fastest in self.ran})
-        eager = [f"eagerly, layer {', '.join(numbers)}, since {reason}" for reason, numbers in layers.items()]
+        without += [f"without {fastest.value} for layer {', '.join(at)}, since {why}" for why, at in layers.items()]
         ran = ", ".join(part.value for part in Part if part in self.ran)
-        _status.report_on(FEATURE, ran, *without, *eager, *self.notes)
+        _status.report_on(FEATURE, ran, *without, *self.notes)
 
 
 def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:

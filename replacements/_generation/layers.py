@@ -13,9 +13,9 @@ from replacements._generation import replay
 from replacements._generation.cache import StaticCache
 from replacements._generation.compiling import Compilation, Kind
 from replacements._generation.decoder_call import decoder_of
-from replacements._generation.dropout import Rates
+from replacements._generation.dropout import Rates, in_adapters
 from replacements._generation.parts import Part
-from replacements._generation.survey import Path, Surveyed, Wiring, survey
+from replacements._generation.survey import Path, Sizes, Surveyed, Wiring, survey
 from replacements._generation.trial import Trial
 from replacements._model import tracing
 from replacements._model.inductor import Kernel
@@ -29,9 +29,11 @@ _Function = Callable[[list[Any]], Any]
 
 
 class Layers:
-    def __init__(self, inspected: Inspected, compilation: Compilation, device: torch.device) -> None:
+    def __init__(self, inspected: Inspected, compilation: Compilation, device: torch.device, *, compiles: bool) -> None:
+        self._compiles = compiles
         self._modules, self.compilation, self._device = inspected.modules, compilation, device
-        self.rates = Rates(inspected.modules, device)
+        # Uncompiled, torch's own dropout launches fewer kernels.
+        self.rates = Rates(in_adapters(inspected.modules) if compiles else [], device)
         self.ran: set[Part] = set()
         self.reasons: dict[int, str] = {}
         """Why each of some layers, by its number, has not run in the fastest way that was asked for."""
@@ -42,7 +44,7 @@ class Layers:
         self._traced: list[_Layer] = []
         self._precision: torch.dtype | None = None
 
-    def find(self, step: Callable[[], object], cache: StaticCache, given: list[Tensor], *, compiles: bool) -> None:
+    def find(self, step: Callable[[], object], cache: StaticCache, given: list[Tensor], sizes: Sizes) -> None:
         """Surveys the layers, and compiles the kinds that are new. Raises StepAside if all must run as they are."""
         around = Modules(self._decoder, inside_layers=False).all
         if reason := why_not(lambda: tracing.require_known_code(around)):
@@ -54,13 +56,13 @@ class Layers:
         # A user's code does not see the made-up step.
         with self.being_traced(self._modules), swapped("forward", [(self._all[at], _passed_by) for at in unknown]):
             candidates = {number: each for number, each in self._all.items() if number not in self.reasons}
-            for number, found in survey(candidates, step, cache, given).items() if candidates else ():
+            for number, found in survey(candidates, step, cache, given, sizes).items() if candidates else ():
                 if isinstance(found, str):
                     self.reasons[number] = self.compilation.untraceable[number] = found
                 else:
                     kinds.setdefault(found.kind, {})[number] = found
             for kind, members in kinds.items():
-                kernel = self._kernel_for(kind, members) if compiles else None
+                kernel = self._kernel_for(kind, members) if self._compiles else None
                 for number, found in members.items():
                     layer = self._all[number]
                     self._traced.append(_Layer(number, layer, layer.forward, kind, found.wiring, kernel))
@@ -94,6 +96,15 @@ class Layers:
 
 def _passed_by(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
     return hidden_states
+
+
+def _on_any_data(function: _Function, inputs: list[Any]) -> Any:
+    """One step cannot vouch for code that may branch on the data. A compiler's tracer refuses that by itself."""
+    dependence = tracing.DataDependence()
+    with dependence:
+        result = function(inputs)
+    refuse(f"it follows a tensor's values, in {dependence.found[0]}" if dependence.found else None)
+    return result
 
 
 class _Layer(NamedTuple):
@@ -166,14 +177,14 @@ class _Call:
         if key not in layers.functions:
             with layers.being_traced(Modules(layer.module)):
                 layers.functions[key] = trial.trace().as_function()
-        if reason := self._why_not(trial, layer.kind, layers.functions[key]):
+        if reason := self._why_not(trial, layer.kind, functools.partial(_on_any_data, layers.functions[key])):
             layers.compilation.untraceable[layer.number] = f"traced, {reason}"
             raise StepAside(f"traced, {reason}")
         self._function, self._inputs = layers.functions[key], trial.inputs
         layers.ran.add(Part.TRACES)
 
     def _why_not(self, trial: Trial, way: Kind | Kernel, function: _Function) -> str | None:
-        """A layer's first step in a new way is compared with the eager one, without dropout."""
+        """A layer's first step in a new way is compared with the eager one: without dropout, or with the same draws."""
         layers, number = self._layers, self._layer.number
         if layers.compilation.verified.get(number) is way:
             return None

@@ -12,6 +12,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from replacements._generation.decoder_call import MASK, tensors_in
+from replacements._model.tracing import DataDependence
 from replacements._step_aside import StepAside
 
 _Result = TypeVar("_Result")
@@ -140,17 +141,8 @@ class Recording(TorchDispatchMode):
 @contextmanager
 def staying_on_device(device: torch.device) -> Iterator[None]:
     """Raises StepAside afterwards if values passed between host and device. A capture would fail, or freeze them."""
-    found: list[str] = []
-
-    class Operators(TorchDispatchMode):
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name, tags = function.name(), function.tags
-            if name.startswith("aten::index"):
-                waits = any(each.dtype == torch.bool for each in tensors_in(args[1]))
-            else:
-                waits = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
-            found.extend([name] * (waits and not (kwargs or {}).get("output_size")))
-            return function(*args, **(kwargs or {}))
+    operators = DataDependence()
+    found = operators.found
 
     class Functions(TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,7 +151,7 @@ def staying_on_device(device: torch.device) -> Iterator[None]:
             found.extend([name] * (name in _READS or (uploads and not isinstance(args[-1], Tensor))))
             return function(*args, **(kwargs or {}))
 
-    with Operators(), Functions(), _waits_are_errors(device):  # type: ignore[no-untyped-call]
+    with operators, Functions(), _waits_are_errors(device):
         yield
     if found:
         raise StepAside(f"a decode step passes values between host and device, in {found[0]}")

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from replacements._distributed.sharding import own_type
-from replacements._generation import attention, replay, survey
+from replacements._generation import attention, replay
 from replacements._generation.cache import StaticCache, emptied, require_known_layers
 from replacements._generation.compiling import Compilation
 from replacements._generation.decoder_call import MASK, POSITIONS, DecoderCall, decoder_of, tensors_in
 from replacements._generation.layers import Layers
 from replacements._generation.parts import Part
+from replacements._generation.survey import sizes_for
 from replacements._model.inspected import Inspected, without_adapters
 from replacements._model.probing import failing_on, forked_random_streams, forked_torch_stream, plain_embedding
 from replacements._model.swap import swapped
@@ -64,6 +65,7 @@ class Runner:
         # Autocast would cast the whole cache for each token, to the same bits.
         casts = self._attention != "eager" and torch.is_autocast_enabled(self._device.type)
         self._dtype = torch.get_autocast_dtype(self._device.type) if casts else None
+        self._modules = frozenset(inspected.modules.all)
         self.layers: Layers | None = None
         self.captures = False
         self._cache: StaticCache | None = None
@@ -72,9 +74,11 @@ class Runner:
 
     def survey(self, forward: _Forward, call: DecoderCall, compilation: Compilation, *, compiles: bool) -> None:
         """Raises StepAside if all layers have to run as they are."""
-        layers = Layers(self._inspected, compilation, self._device)
-        made_up = call.rows(call.tokens.new_zeros(survey.ROWS)).having(emptied(call.cache, survey.ROWS))
-        cache = StaticCache(made_up.cache, call.tokens.new_ones(survey.ROWS, 0), 1, survey.LENGTH, self._dtype)
+        model: Any = self._inspected.model
+        layers = Layers(self._inspected, compilation, self._device, compiles=compiles)
+        rows, length = sizes = sizes_for(model.config.get_text_config())
+        made_up = call.rows(call.tokens.new_zeros(rows)).having(emptied(call.cache, rows))
+        cache = StaticCache(made_up.cache, call.tokens.new_ones(rows, 0), 1, length, self._dtype)
 
         def step() -> None:
             with failing_on("a made-up decode step"), cache.step() as mask:
@@ -85,11 +89,11 @@ class Runner:
 
         with (
             cache.installed(),
-            attention.over_static_cache(self._attention),
+            attention.over_static_cache(self._attention, self._modules),
             forked_random_streams(self._device),
             swapped("training", [(each, False) for each in plain_embedding(self._inspected.model)]),
         ):
-            layers.find(step, cache, tensors_in(made_up.arguments), compiles=compiles)
+            layers.find(step, cache, tensors_in(made_up.arguments), sizes)
         self.layers = layers
 
     def step(self, forward: _Forward, call: DecoderCall, length: int) -> Any:
@@ -123,7 +127,7 @@ class Runner:
         self._cache = StaticCache(call.cache, attended[:, :length], steps, block, self._dtype)
         self._graph = replay.Graph(self._device, strict=self._strict) if captures else None
         self._undo.enter_context(self._cache.installed())
-        self._undo.enter_context(attention.over_static_cache(self._attention))
+        self._undo.enter_context(attention.over_static_cache(self._attention, self._modules))
         if self.layers is not None:
             self._undo.enter_context(self.layers.over(self._cache, under_graphs=captures))
 

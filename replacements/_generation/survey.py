@@ -16,9 +16,23 @@ from replacements._model.inductor import Kernel
 from replacements._model.swap import swapped
 from replacements._step_aside import refuse
 
-ROWS, LENGTH = FREE_SIZES = 7, 176
-"""Of the made-up step. No head or state has these sizes, so a dimension that does is known to be free."""
 Path = tuple[Hashable, ...]
+
+
+class Sizes(NamedTuple):
+    """Of the made-up step. The model has neither, so a dimension of such a size is known to be free."""
+
+    rows: int
+    length: int
+
+
+def sizes_for(config: Any) -> Sizes:
+    """The length is a multiple of 16 as the real ones are, which attention kernels ask about."""
+    taken = {each for each in vars(config).values() if isinstance(each, int)}
+    primes = (7, 11, 13, 17, 19, 23)
+    return Sizes(
+        next(it for it in primes if it not in taken), next(16 * it for it in primes[1:] if 16 * it not in taken)
+    )
 
 
 class Wiring(NamedTuple):
@@ -33,6 +47,7 @@ class Wiring(NamedTuple):
     layouts: dict[int, tuple[Any, Any]]
     """The shape and dtype of those two."""
     settings: dict[Path, Any]
+    free: Sizes
 
     def inputs(self, args: Any, kwargs: Any, cache: StaticCache) -> tuple[list[Tensor], list[int]]:
         """Those of a real call, and its rows and length. Raises StepAside if it differs from the survey's otherwise."""
@@ -42,11 +57,11 @@ class Wiring(NamedTuple):
         for at, (shape, dtype) in self.layouts.items():
             tensor = given[self.arguments[at]].contiguous() if at in self.arguments else cache.tensors[self.cached[at]]
             pairs = zip(shape, tensor.shape, strict=False)
-            expected = [sizes.setdefault(old, new) if old in FREE_SIZES else old for old, new in pairs]
+            expected = [sizes.setdefault(old, new) if old in self.free else old for old, new in pairs]
             fits = tensor.dtype == dtype and tensor.ndim == len(shape) and list(tensor.shape) == expected
             refuse(None if fits else "its arguments have other shapes than the rows and the length explain")
             inputs[at] = tensor
-        return inputs, [sizes.get(each, each) for each in FREE_SIZES]
+        return inputs, [sizes.get(each, each) for each in self.free]
 
 
 class Surveyed(NamedTuple):
@@ -57,11 +72,11 @@ class Surveyed(NamedTuple):
 
 
 def survey(
-    layers: dict[int, nn.Module], step: Callable[[], object], cache: StaticCache, given: list[Tensor]
+    layers: dict[int, nn.Module], step: Callable[[], object], cache: StaticCache, given: list[Tensor], sizes: Sizes
 ) -> dict[int, Surveyed | str]:
     """`step` runs the decoder on the `given` tensors and `cache`. A string says why a layer has to run as it is."""
-    recorder, found = tracing.Recorder(), dict[int, Surveyed | str]()
-    recorder.made |= {id(each): each for each in given}
+    recorder, found = tracing.Recorder(given[0].device), dict[int, Surveyed | str]()
+    recorder.made.update({id(each): each for each in given})
     in_cache = {id(each): place for place, each in enumerate(cache.tensors)}
     traces: dict[int, tuple[Callable[[], Any], tracing.Trace, dict[Path, Any]]] = {}
 
@@ -86,11 +101,11 @@ def survey(
 
     with swapped("forward", [(it, functools.partial(record, at, it.forward)) for at, it in layers.items()]), recorder:
         step()
-    return {number: _surveyed(*each, in_cache) for number, each in traces.items()} | found
+    return {number: _surveyed(*each, in_cache, sizes) for number, each in traces.items()} | found
 
 
 def _surveyed(
-    call: Callable[[], Any], trace: tracing.Trace, given: dict[Path, Any], in_cache: dict[int, int]
+    call: Callable[[], Any], trace: tracing.Trace, given: dict[Path, Any], in_cache: dict[int, int], sizes: Sizes
 ) -> Surveyed:
     inputs, paths = list(trace.inputs.values()), {id(each): path for path, each in given.items()}
     cached = {at: in_cache[id(each)] for at, each in enumerate(inputs) if id(each) in in_cache}
@@ -98,9 +113,9 @@ def _surveyed(
     layouts = {at: (inputs[at].shape, inputs[at].dtype) for at in cached | arguments}
     weights = [None if at in layouts else each for at, each in enumerate(inputs)]
     varies = [each is None for each in weights]
-    wiring = Wiring(weights, arguments, cached, layouts, _settings(given))
+    wiring = Wiring(weights, arguments, cached, layouts, _settings(given), sizes)
     return Surveyed(
-        kind_of((trace.signature, *varies)), wiring, functools.partial(Kernel, call, inputs, FREE_SIZES, varies)
+        kind_of((trace.signature, sizes, *varies)), wiring, functools.partial(Kernel, call, inputs, sizes, varies)
     )
 
 

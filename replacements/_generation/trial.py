@@ -16,6 +16,8 @@ from replacements._model.probing import failing_on, forked_torch_stream
 from replacements._model.tracing import Recorder, Trace
 from replacements._step_aside import StepAside, refuse
 
+_ROUNDINGS = 2  # A compiled layer keeps its sums in float32, where the eager one rounds each.
+
 
 class Trial(NamedTuple):
     module: nn.Module
@@ -26,7 +28,7 @@ class Trial(NamedTuple):
     """Those of them that belong to the cache."""
 
     def trace(self) -> Trace:
-        recorder = Recorder()
+        recorder = Recorder(self.inputs[0].device)
         with self._undone(), recorder:
             _, trace = recorder.record(self.call)
         if isinstance(trace, str):
@@ -54,29 +56,42 @@ class Trial(NamedTuple):
                 actual = self._outcome(run)
         except StepAside as reason:
             return str(reason)
-        agrees = len(actual) == len(expected) and all(map(functools.partial(_agree, precision), actual, expected))
+        # A layer adds to its input, and a large input would hide a fault in what it adds.
+        states = tensors_in([self.call.args, self.call.keywords])[0]
+        outputs = expected[: len(expected) - len(self.cached)]
+        before = [states if each.shape == states.shape else torch.zeros_like(each) for each in outputs] + self.cached
+        agrees = len(actual) == len(expected) and all(
+            map(functools.partial(_agree, precision), actual, expected, before)
+        )
         return None if agrees else "it gives another result than eagerly"
 
     def _outcome(self, run: Callable[[], Any]) -> list[Tensor]:
-        """The outputs, and what was added to each tensor of the cache."""
-        with self._undone() as before:
-            outputs = [each.clone() for each in tensors_in(run())]
-            return outputs + [now - old for now, old in zip(self.cached, before, strict=True)]
+        """The outputs, and then the cache's tensors."""
+        with self._undone():
+            return [each.clone() for each in (*tensors_in(run()), *self.cached)]
 
     @contextmanager
-    def _undone(self) -> Iterator[list[Tensor]]:
+    def _undone(self) -> Iterator[None]:
         before = [each.clone() for each in self.cached]
         try:
             with forked_torch_stream(self.inputs[0].device):
-                yield before
+                yield
         finally:
             for now, old in zip(self.cached, before, strict=True):
                 now.copy_(old)
 
 
-def _agree(precision: torch.dtype, actual: Tensor, expected: Tensor) -> bool:
+def _agree(precision: torch.dtype, actual: Tensor, expected: Tensor, before: Tensor) -> bool:
+    """Row by row, relative to what the step has changed, and beyond the rounding of the sum."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
-    ours, theirs = (torch.atleast_2d(each).flatten(1).float() for each in (actual, expected))
-    errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30)
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+
+    def norms(values: Tensor) -> Tensor:
+        result: Tensor = torch.atleast_2d(values).flatten(1).float().norm(dim=1)
+        return result
+
+    rounding = _ROUNDINGS * torch.finfo(expected.dtype).eps * norms(expected * (expected != before))
+    errors = (norms(actual - expected) - rounding) / norms(expected - before).clamp(min=1e-30)
     return typical(errors, precision) <= TOLERANCE[precision]

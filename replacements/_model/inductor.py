@@ -62,6 +62,10 @@ class Kernel:
             return [each for each in leaves if each is not None]
 
         graph = make_fx(layer, tracing_mode="symbolic")(*symbolic.sizes, *symbolic.tensors)
+        # The graph serves other layers too, so it may hold no tensor but a literal.
+        readers = (user for node in graph.graph.find_nodes(op="get_attr") for user in node.users)
+        holds_a_weight = any(each.target is not torch.ops.aten.lift_fresh_copy.default for each in readers)
+        refuse("it uses a weight in a way that cannot be traced" if holds_a_weight else None)
         for node in graph.graph.find_nodes(op="placeholder"):
             del node.meta["val"]  # Inductor would take it for an exported graph, and lose the sizes.
         return graph

@@ -10,11 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from replacements._model.modules import LIBRARIES, Modules
 from replacements._model.swap import swapped
@@ -33,16 +35,19 @@ class Trace(NamedTuple):
     constants: dict[Hashable, Any]
     inputs: dict[str, Tensor]
     """Every tensor that the layer read and did not make, in the order of first use."""
-    switches_autocast: bool
+    autocast: frozenset[torch.dtype | None]
+    """Each setting that a call was made under."""
 
     @property
     def signature(self) -> Hashable:
-        layouts = [(each.dtype, each.device, each.shape, each.stride()) for each in self.inputs.values()]
-        return self.lines, tuple(self.constants), self.switches_autocast, *layouts
+        layouts: list[Hashable] = [
+            (each.dtype, each.device, each.shape, each.stride()) for each in self.inputs.values()
+        ]
+        return self.lines, tuple(self.constants), self.autocast, *layouts
 
     def as_function(self) -> Callable[[list[Tensor]], Any]:
         """Makes the same calls on other inputs of the same shapes, without the modules' Python between them."""
-        refuse("it switches autocast" if self.switches_autocast else None)
+        refuse("it switches autocast" if len(self.autocast) > 1 else None)
         names = {f"c{number}": value for number, value in enumerate(self.constants.values())}
         exec("\n    ".join(["def layer(inputs):", f"[{', '.join(self.inputs)}] = inputs", *self.lines]), names)
         function: Callable[[list[Tensor]], Any] = names.pop("layer")
@@ -52,15 +57,16 @@ class Trace(NamedTuple):
 class Recorder(TorchFunctionMode):
     """Enter it around a call of the whole decoder, so that it knows which tensors that call has made."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.made: dict[int, Tensor] = {}
-        """By `id`. They are kept, so that no other tensor gets theirs."""
+        self._device = device
+        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """By `id`. Holding them would add up every layer's dequantized or merged weights."""
         self._source: _Source | None = None
 
     def record(self, call: Callable[[], Any]) -> tuple[Any, Trace | str]:
         """The result, and the trace or why none can stand for the call."""
-        source = self._source = _Source()
+        source = self._source = _Source(self._device)
         try:
             result = call()
         finally:
@@ -80,13 +86,16 @@ class Recorder(TorchFunctionMode):
 
 
 class _Source:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._lines: list[str] = []
         self._names: dict[Hashable, str] = {}
         """Of tensors by their `id`, and of constants by their key."""
+        self._named: list[Tensor] = []
+        """They are kept, so that no other tensor gets their `id`."""
         self._constants: dict[Hashable, Any] = {}
         self._inputs: dict[str, Tensor] = {}
-        self._autocast = {torch._C._is_any_autocast_enabled()}
+        self._device_type = device.type
+        self._autocast = {self._autocast_now()}
         self._objection: str | None = None
 
     def add(
@@ -95,14 +104,14 @@ class _Source:
         if (name := getattr(function, "__name__", "")) == "__get__" and not isinstance(result, Tensor):
             self._text(args[0])  # Half of all calls only read a shape or a dtype.
             return
-        if name in _HOST_READS:
+        if name in _HOST_READS or (name == "where" and len(args) + len(kwargs) == 1):
             self._objection = f"it hands a tensor to the host or to a kernel of its own, with {name}"
         elif (package := _package(caller)) not in _KNOWN_CODE:
             self._objection = f"it runs code from {package}"
         arguments = [*map(self._text, args), *[f"{key}={self._text(value)}" for key, value in kwargs.items()]]
         if not (result is None or isinstance(result, Tensor) or any(each is not None for each in new)):
             return  # Such as `size`.
-        self._autocast.add(torch._C._is_any_autocast_enabled())
+        self._autocast.add(self._autocast_now())
         targets = ", ".join(["_" if each is None else self._name(each) for each in new])
         targets = f"[{targets}]" if isinstance(result, _SEQUENCES) else targets
         self._lines.append(f"{targets} = {self._text(function)}({', '.join(arguments)})")
@@ -113,9 +122,13 @@ class _Source:
             return "its weights are of a tensor subclass"
         if not all(isinstance(each, Tensor | None) for each in (result if type(result) is tuple else (result,))):
             return "it returns more than tensors"
-        return self._objection or Trace(tuple(self._lines), self._constants, self._inputs, len(self._autocast) > 1)
+        return self._objection or Trace(tuple(self._lines), self._constants, self._inputs, frozenset(self._autocast))
+
+    def _autocast_now(self) -> torch.dtype | None:
+        return torch.get_autocast_dtype(self._device_type) if torch.is_autocast_enabled(self._device_type) else None
 
     def _name(self, tensor: Tensor) -> str:
+        self._named.append(tensor)
         return self._names.setdefault(id(tensor), f"t{len(self._names)}")
 
     def _text(self, value: Any) -> str:
@@ -144,6 +157,23 @@ class Substituting(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*self.replaced(args), **self.replaced(kwargs or {}))
+
+
+class DataDependence(TorchDispatchMode):
+    """Notes the operators that hand a tensor's values to the host, or whose output's shape follows them."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.found: list[str] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, tags = function.name(), function.tags
+        if name.startswith("aten::index") and isinstance(args[1], _SEQUENCES):
+            depends = any(each is not None and each.dtype == torch.bool for each in args[1])
+        else:
+            depends = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+        self.found.extend([name] * (depends and not (kwargs or {}).get("output_size")))
+        return function(*args, **(kwargs or {}))
 
 
 def require_known_code(modules: list[nn.Module]) -> None:

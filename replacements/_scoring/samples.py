@@ -24,6 +24,7 @@ class Samples:
 
     def add_step(self, logits: Tensor, tokens: Tensor) -> None:
         """`logits` are the model's own, before any processor. A finished row's token may lie outside them."""
+        logits = logits.float() if logits.dtype == torch.float64 else logits  # No kernel takes those.
         targets = tokens.to(logits.device).clamp(0, logits.size(1) - 1)
         rows = torch.arange(len(logits), device=logits.device)
         self._steps.append(score_positions(logits, rows, targets, 1 / self.temperature))

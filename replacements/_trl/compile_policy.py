@@ -15,8 +15,6 @@ _TOO_SHORT = "the run is not known to be long enough to repay compiling"
 @dataclass
 class CompilePolicy:
     compilation: Compilation = field(default_factory=Compilation)
-    expected_steps: int = 0
-    """The decode steps to come, as of the decision to compile. 0 until then."""
     usual_steps: float = math.inf
     """The decode steps of a `generate`, with more weight on the later ones."""
     _run: object = None
@@ -37,11 +35,12 @@ class CompilePolicy:
         flag, state, was_on = _flags.current().compile, trainer.state, bool(self.compilation.expected_steps)
         if state is not self._run:
             self._run, self._first_step, self._decode_steps = state, state.global_step, 0
-        if flag == "auto" and not self.expected_steps:
+        if flag != "auto":
+            self.compilation.expected_steps = math.inf if flag == "1" else 0
+        elif not was_on:
             steps_done, steps_left = max(state.global_step - self._first_step, 1), state.max_steps - state.global_step
             expected, layers = largest([self._decode_steps * steps_left // steps_done, self._layers])
-            self.expected_steps = expected if repays(layers, expected, trainer.accelerator.device) else 0
-        self.compilation.expected_steps = {"auto": self.expected_steps, "1": math.inf, "0": 0}[flag]
+            self.compilation.expected_steps = expected if repays(layers, expected, trainer.accelerator.device) else 0
         return bool(self.compilation.expected_steps) and not was_on
 
     def why_not(self) -> str | None:

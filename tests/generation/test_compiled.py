@@ -95,7 +95,7 @@ def compared(workers, scenario, *changes, release=NEW, flags=ALWAYS, afresh=Fals
 def assert_all_compiled(run, seen):
     assert COMPILED in parts(run), reason(run)
     assert TRACED not in parts(run), reason(run)
-    assert "eagerly" not in reason(run)
+    assert "for layer" not in reason(run)
     assert seen.launches > 10
 
 
@@ -214,14 +214,34 @@ def _frames():
 def test_a_layer_with_a_users_code_runs_eagerly_beside_the_others(workers):
     run, seen = compared(workers, sampled(), counting_its_calls, flags=ALWAYS | {"PATCHER_DISABLE": "head"})
     assert COMPILED in parts(run)
-    assert "eagerly, layer 1, since it runs code from tests" in reason(run)
+    assert f"without {COMPILED} for layer 1, since it runs code from tests" in reason(run)
     assert seen.launches > 10
 
 
 def test_layers_that_pass_their_keys_on_are_not_traced(workers):
     run, _ = compared(workers, sampled({"max_steps": 1}, tiny="gemma4_text"), flags={})
     assert TRACED in parts(run)
-    assert "eagerly, layer 0, 1, since it passes something on through its arguments" in reason(run)
+    assert f"without {TRACED} for layer 0, 1, since it passes something on through its arguments" in reason(run)
+
+
+def adapting_the_experts(model):
+    from tests.support.models import with_lora
+
+    return with_lora(model, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+
+
+def test_no_layers_weights_are_baked_into_the_kernel_of_its_kind(workers):
+    """peft sets a parametrization up in each call, past the tracer's stand-ins."""
+    run, seen = compared(workers, sampled(family="mixtral", adapt=adapting_the_experts))
+    assert TRACED in parts(run)
+    assert f"without {COMPILED}, since it uses a weight in a way that cannot be traced" in reason(run)
+    assert seen.launches == 0
+
+
+def test_a_model_that_has_the_surveys_usual_sizes(workers):
+    sizes = {"hidden_size": 176, "num_attention_heads": 14, "num_key_value_heads": 7, "head_dim": 8}
+    run, _ = compared(workers, sampled({"max_steps": 1}, family="qwen3", model=sizes), flags={})
+    assert TRACED in parts(run), reason(run)
 
 
 def with_hub_kernels(trainer):

@@ -1,6 +1,7 @@
 """Faults that toy rows do not show, and those of a GPU, which a CPU sees in what we pass to torch."""
 
 import contextlib
+import functools
 import sys
 from unittest import mock
 
@@ -150,3 +151,45 @@ def test_a_model_with_flash_attention_is_compiled_too(workers):
     patched, stock = both(workers, NEW, train_with, sampled(), under_the_name_of_flash, flags=flags)
     assert_same_run(patched, stock)
     assert "compiled layers" in parts(patched), reason(patched)
+
+
+def routing_on_the_host(select, trainer):
+    """As experts do on transformers 4.57, under the name of the model's own file."""
+    mlp = type(trainer.model.model.layers[0].mlp)
+    source = f"lambda self, x: stock(self, x) * (2 if {select}.numel() and x.size(1) == 1 else 1)"
+    return mock.patch.object(
+        mlp, "forward", eval(source, {"__name__": mlp.__module__, "torch": torch, "stock": mlp.forward})
+    )
+
+
+@pytest.mark.parametrize("select", ["torch.where(x > 2)[0]", "x[x > 2]", "x.flatten()[: (x > 2).sum()]"])
+def test_a_layer_whose_path_follows_the_data_is_not_traced(workers, select):
+    config = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
+    arguments = (
+        sampled(config | {"generation_kwargs": {"min_new_tokens": 12}}),
+        functools.partial(routing_on_the_host, select),
+    )
+    patched, stock = both(workers, NEW, train_with, *arguments, flags={"PATCHER_DISABLE": "head"})
+    assert_same_run(patched, stock)
+    assert "the static cache" in parts(patched), reason(patched)
+    assert TRACED not in parts(patched), reason(patched)
+
+
+def consulting_another_model(trainer):
+    from tests.support.models import tiny_model
+
+    judge, multinomial = tiny_model(seed=3).to(training.DEVICE), torch.multinomial
+
+    def draw(probabilities, num_samples):
+        if not training.is_training(trainer.model):
+            return multinomial(probabilities, num_samples)
+        logits = judge(probabilities.topk(3).indices).logits[:, -1]
+        return multinomial(probabilities * logits.sigmoid(), num_samples)
+
+    return mock.patch.object(torch, "multinomial", draw)
+
+
+def test_another_model_that_runs_between_decode_steps_keeps_its_attention(workers):
+    patched, stock = both(workers, NEW, train_with, sampled(_ONE_STEP), consulting_another_model)
+    assert_same_run(patched, stock)
+    assert TRACED in parts(patched), reason(patched)

@@ -158,6 +158,12 @@ def test_rounding_in_half_precision_costs_no_part(workers, release, setup, graph
     assert parts(run) >= EAGER | ({GRAPHS} if graphs == "1" else set()), reason(run)
 
 
+def test_a_model_in_float64(train_both):
+    patched, stock = train_both(NEW, sampled({"max_steps": 1}, dtype="float64"))
+    assert_same_run(patched, stock)
+    assert parts(patched) >= EAGER, reason(patched)
+
+
 def test_lora_on_a_base_of_four_bits():
     path = f"{ROOT}{os.pathsep}{ROOT / '.stacks' / 'bitsandbytes'}"
     pair = {patched: Worker(NEW, patched, PYTHONPATH=path) for patched in (True, False)}
