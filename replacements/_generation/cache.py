@@ -72,6 +72,15 @@ def _replace_states(layer: Any, change: Callable[[Tensor], Tensor]) -> list[Tens
     return tensors_in(states)
 
 
+def _with_room(held: Tensor, spare: int, dtype: torch.dtype | None) -> Tensor:
+    """`pad` would write everything twice. The spare slots are masked, but must hold no NaN."""
+    rows, heads, length, size = held.shape
+    buffer = held.new_empty(rows, heads, length + spare, size, dtype=dtype)
+    buffer.narrow(2, 0, length).copy_(held)
+    buffer.narrow(2, length, spare).zero_()
+    return buffer
+
+
 class StaticCache:
     """Buffers of fixed shapes and addresses, for one number of rows and a stretch of tokens.
 
@@ -96,8 +105,8 @@ class StaticCache:
         for number, layer in layers.items():
             window = window_of(layer)
             spare = sizes[window] - self._held[window]
-            keys, values = (nn.functional.pad(it.to(dtype), (0, 0, 0, spare)) for it in (layer.keys, layer.values))
-            self._buffers[number] = keys.contiguous(), values.contiguous(), self._slots[window]
+            keys, values = (_with_room(each, spare, dtype) for each in (layer.keys, layer.values))
+            self._buffers[number] = keys, values, self._slots[window]
             self._settle(number)  # This frees the old keys, a layer at a time.
             if window not in self._masks:
                 hidden = nn.functional.pad(attended[:, self.length - self._held[window] :], (0, spare)) == 0

@@ -35,6 +35,7 @@ class CompilePolicy:
         flag, state, was_on = _flags.current().compile, trainer.state, bool(self.compilation.expected_steps)
         if state is not self._run:
             self._run, self._first_step, self._decode_steps = state, state.global_step, 0
+            self.usual_steps = math.inf
         if flag != "auto":
             self.compilation.expected_steps = math.inf if flag == "1" else 0
         elif not was_on:
