@@ -73,6 +73,8 @@ class Decoding:
         """For each row of the batch, its place among those that ran. Both are None while all run, in order."""
         self._logits: Tensor | None = None
         self._runner: Runner | None = None
+        self._has_drawn = False
+        """A token, since the loop last called the model."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -114,7 +116,9 @@ class Decoding:
         self._off(traits.depends_on_packed_index(max_length), Part.CACHE, *reshaping)
 
     def _model(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
-        self._outer = kwargs
+        if self._running and not self._has_drawn and DecoderCall(kwargs, {}).cache is not self._cache:
+            return self._not_the_loops(forward, *args, **kwargs)
+        self._outer, self._has_drawn = kwargs, False
         if not (self._max_length and isinstance(kwargs.get("input_ids"), Tensor)):
             self._off("the model's generate does not use transformers' loop on token ids", *Part)
         is_prefill, output = not self._running, forward(*args, **kwargs)
@@ -124,6 +128,13 @@ class Decoding:
             self._spread = None
         self._logits = output.logits if Part.SCORES in self._parts else None
         return output
+
+    def _not_the_loops(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
+        """A logits processor calls the model itself, and gets it as it is."""
+        if self._runner:
+            self._runner.release()
+        with swapped("_outer", [(self, {})]):
+            return forward(*args, **kwargs)
 
     def _decoder(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
         if not (self._parts and self._outer):
@@ -286,6 +297,7 @@ class Decoding:
             self.ran |= {Part.FINISHED_ROWS} if size < count else set()
 
     def _after_token(self, sequences: Tensor, done: Tensor) -> None:
+        self._has_drawn = True
         if not (self._running and self._parts & {Part.FINISHED_ROWS, Part.TURNS, Part.SCORES}):
             return
         samples = self._memory.samples if Part.SCORES in self._parts else None

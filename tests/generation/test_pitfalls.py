@@ -175,10 +175,10 @@ def test_a_layer_whose_path_follows_the_data_is_not_traced(workers, select):
     assert TRACED not in parts(patched), reason(patched)
 
 
-def consulting_another_model(trainer):
+def consulting(itself, trainer):
     from tests.support.models import tiny_model
 
-    judge, multinomial = tiny_model(seed=3).to(training.DEVICE), torch.multinomial
+    judge, multinomial = trainer.model if itself else tiny_model(seed=3).to(training.DEVICE), torch.multinomial
 
     def draw(probabilities, num_samples):
         if not training.is_training(trainer.model):
@@ -189,7 +189,8 @@ def consulting_another_model(trainer):
     return mock.patch.object(torch, "multinomial", draw)
 
 
-def test_another_model_that_runs_between_decode_steps_keeps_its_attention(workers):
-    patched, stock = both(workers, NEW, train_with, sampled(_ONE_STEP), consulting_another_model)
+@pytest.mark.parametrize("itself", [False, True], ids=["another model", "the same"])
+def test_a_model_that_is_called_between_decode_steps_runs_as_it_is(workers, itself):
+    patched, stock = both(workers, NEW, train_with, sampled(_ONE_STEP), functools.partial(consulting, itself))
     assert_same_run(patched, stock)
     assert TRACED in parts(patched), reason(patched)
