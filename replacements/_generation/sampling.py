@@ -13,20 +13,28 @@ from replacements._model.swap import swapped
 from replacements._step_aside import StepAside, refuse
 
 _LOOP = ("generate", "_sample", "_prefill", "_get_stopping_criteria")
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _LIBRARIES = ("transformers.", "peft.", "torch.")
 _BEYOND_THE_TOKENS = ("return_dict_in_generate", "output_attentions", "output_hidden_states", "prefill_chunk_size")
 
 
-def require_transformers_loop(model: Any) -> None:
+def require_transformers_loop(model: Any, methods: tuple[str, ...] = _LOOP) -> None:
     """Raises StepAside if any other code than transformers', peft's and torch's is in charge of generating."""
     for owner in dict.fromkeys([model, without_adapters(model)]):
-        for name in _LOOP:
+        for name in methods:
             wrappers: list[Any] = []
             if (method := getattr(owner, name, None)) is not None:
                 wrappers.append(inspect.unwrap(method, stop=lambda each, seen=wrappers: seen.append(each)))  # type: ignore[misc]
             # `__module__` would not tell: a wrapper copies it.
             homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in wrappers)
             refuse(None if all(home.startswith(_LIBRARIES) for home in homes) else f"the model's {name} was replaced")
+
+
+def require_no_code_between_tokens(model: Any, arguments: dict[str, Any]) -> None:
+    """A user's might change a setting of the model, such as an adapter's scale, which a trace has baked in."""
+    require_transformers_loop(model, ("_get_logits_processor",))
+    for name in _CALLBACKS:
+        refuse(f"generate is given {name}, which may change the model between tokens" if arguments.get(name) else None)
 
 
 def require_plain(config: Any) -> None:

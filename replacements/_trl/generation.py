@@ -16,7 +16,7 @@ from replacements._generation import generate as generation
 from replacements._generation.decoding import Carryover
 from replacements._generation.generate import FEATURE, Choice, Report
 from replacements._generation.parts import Part
-from replacements._generation.sampling import require_transformers_loop
+from replacements._generation.sampling import require_no_code_between_tokens, require_transformers_loop
 from replacements._model.costs import size_of
 from replacements._model.swap import swapped
 from replacements._packing.towers import PictureMemory
@@ -99,6 +99,9 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
         return sequences
 
     choice = choice.without(Part.COMMON_START if has_pictures else Part.PICTURES)
+    if between_tokens := why_not(lambda: require_no_code_between_tokens(model, kwargs)):
+        for part in choice.parts & {Part.TRACES, Part.COMPILE, Part.GRAPHS, Part.TURNS, Part.SCORES}:
+            choice = choice.without(part, between_tokens)
     own_batch = why_not(lambda: require_stock(trainer, *_MAKING_THE_BATCH)) if has_pictures else None
     if rollout.calls > 1 or own_batch:
         choice = choice.without(Part.SCORES, own_batch)

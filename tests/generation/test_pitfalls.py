@@ -194,3 +194,22 @@ def test_a_model_that_is_called_between_decode_steps_runs_as_it_is(workers, itse
     patched, stock = both(workers, NEW, train_with, sampled(_ONE_STEP), functools.partial(consulting, itself))
     assert_same_run(patched, stock)
     assert TRACED in parts(patched), reason(patched)
+
+
+def scaling_the_adapter_with_each_token(trainer):
+    model = trainer.model.get_base_model()
+    processors = model._get_logits_processor
+
+    def steer(sequences, scores):
+        if training.is_training(model):
+            model.model.layers[0].mlp.down_proj.scaling["default"] = sequences.size(1) % 3 * 5.0
+        return scores
+
+    model._get_logits_processor = lambda *args, **kwargs: type(own := processors(*args, **kwargs))([*own, steer])
+
+
+def test_a_logits_processor_may_change_the_model_between_tokens(workers):
+    patched, stock = both(workers, NEW, train_with, sampled(lora={}), scaling_the_adapter_with_each_token)
+    assert_same_run(patched, stock)
+    assert parts(patched) == {"the static cache", "shared prefill", "dropping finished rows"}
+    assert "since the model's _get_logits_processor was replaced" in reason(patched)
