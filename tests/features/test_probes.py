@@ -257,7 +257,7 @@ def test_the_default_dtype_is_nothing_to_the_probes(workers):
 def train_with_a_probe_out_of_memory(scenario, failing):
     from replacements._model import probing
 
-    forked, calls = probing._forked_random_streams, []
+    forked, calls = probing.forked_random_streams, []
 
     def short_of_memory(device):
         calls.append(device)
@@ -265,7 +265,7 @@ def train_with_a_probe_out_of_memory(scenario, failing):
             raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)")
         return forked(device)
 
-    with mock.patch.object(probing, "_forked_random_streams", short_of_memory):
+    with mock.patch.object(probing, "forked_random_streams", short_of_memory):
         run = training.train(scenario)
     assert len(calls) > failing
     return run

@@ -160,7 +160,7 @@ def probes_in_each_step(scenario):
     from replacements._model import probing
 
     trainer, counts = training.build_trainer(scenario), []
-    with mock.patch.object(probing, "_forked_random_streams", wraps=probing._forked_random_streams) as probes:
+    with mock.patch.object(probing, "forked_random_streams", wraps=probing.forked_random_streams) as probes:
         log = trainer.log
         trainer.log = lambda logs, *rest: (
             counts.append(probes.call_count) if "loss" in logs else None,
