@@ -102,10 +102,14 @@ def test_every_feature_is_on_and_the_update_is_stocks(engine, name):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_rank_draws_stocks_tokens_though_their_rows_end_at_other_times(engine, name):
     ranks = runs(engine, name)
-    for patched, stock in ranks:
+    is_sharded = engine in ("fsdp2", "zero3")
+    for rank, (patched, stock) in enumerate(ranks):
         assert_same_run(patched, stock)
-        expected = EAGER - {TRACED} if engine in ("fsdp2", "zero3") else EAGER
-        assert "hooks" in reason(patched) if "hook" in name else parts(patched) >= expected, reason(patched)
+        if "hook" in name and (rank == 0 or is_sharded):
+            assert not parts(patched)
+            assert "hooks" in reason(patched)
+        else:
+            assert parts(patched) >= EAGER - ({TRACED} if is_sharded else set()), reason(patched)
     assert ranks[0][0].samples != ranks[1][0].samples
 
 
