@@ -32,12 +32,12 @@ def over_static_cache(name: str, modules: Container[nn.Module]) -> AbstractConte
 
     if name == "eager":
         return nullcontext()
-    theirs, ignored = functions[name], () if name == "sdpa" else _FLASH_ONLY
+    theirs, unsupported = functions[name], () if name == "sdpa" else _FLASH_ONLY
 
     def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if module not in modules:
             return theirs(module, *args, **kwargs)
-        for argument in ignored:
+        for argument in unsupported:
             refuse(None if kwargs.get(argument) is None else f"flash attention is given {argument}")
         return _grouped(module, *args, **kwargs)
 

@@ -46,7 +46,6 @@ class Compilation:
     expected_steps: float = 0
     """The decode steps to come, as of the decision to compile. 0 until then."""
     say: Callable[[str], None] | None = None
-    count: int = 0
     seconds: float = 0
     verified: dict[int, Kind | Kernel] = field(default_factory=dict)
     """The trace or the kernel that last gave each layer's eager result."""
@@ -74,12 +73,10 @@ class Compilation:
             "up to a minute, once. PATCHER_COMPILE=0 leaves it out."
         )
         try:
-            kernel = build()
+            return build()
         except StepAside as reason:
             self.failures[kind] = str(reason)
             say(f"grpo-patcher: those layers go on eagerly, since {reason}.")
             raise
         finally:
             self.seconds += time.perf_counter() - start
-        self.count += 1
-        return kernel

@@ -14,6 +14,7 @@ from replacements._model.inspected import Inspected, without_adapters
 from replacements._model.modules import Modules
 from replacements._model.noise import TOKEN_TYPES
 from replacements._packing.content import Content, contents
+from replacements._scoring.inputs import is_misread
 from replacements._step_aside import StepAside, refuse
 
 MASK, POSITIONS, EMBEDDINGS = "attention_mask", "position_ids", "inputs_embeds"
@@ -42,11 +43,6 @@ def decoder_of(inspected: Inspected) -> nn.Module:
 
 def tensors_in(value: object) -> list[Tensor]:
     return [each for each in _pytree.tree_leaves(value) if isinstance(each, Tensor)]
-
-
-def is_misread(width: int) -> bool:
-    """Before torch 2.14.1, the memory-efficient kernel misreads the mask of 32n + 1 tokens, given one key head."""
-    return width > 1 and width % 32 == 1
 
 
 class DecoderCall(NamedTuple):

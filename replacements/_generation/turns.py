@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from replacements._generation.cache import KEYS, has_keys, require_known_layers, window_of
-from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall, is_misread
+from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall
 from replacements._packing.prefix_tree import Indices
+from replacements._scoring.inputs import is_misread
 from replacements._step_aside import StepAside, refuse
 
 _STATES = ("conv_states", "recurrent_states")

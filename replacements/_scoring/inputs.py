@@ -131,8 +131,12 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
 def _safe_width(request: Request, longest: int) -> int:
     batch = request.batch
     length = min(longest + -longest % batch.width_multiple, batch.input_ids.size(1))
-    # Before torch 2.14.1, the memory-efficient kernel misreads the mask at a length of 32n + 1, given one key head.
-    return length + (length % 32 == 1 and length > 1 and request.inspected.attention == "sdpa")
+    return length + (is_misread(length) and request.inspected.attention == "sdpa")
+
+
+def is_misread(width: int) -> bool:
+    """Before torch 2.14.1, the memory-efficient kernel misreads the mask of 32n + 1 tokens, given one key head."""
+    return width > 1 and width % 32 == 1
 
 
 @contextmanager
