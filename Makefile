@@ -76,7 +76,8 @@ torch-oldest torch-newest: torch-%: .stacks/torch-%/.built setup
 	$(@D)/bin/python -m pip install --quiet --editable .
 	touch $@
 
-setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed .stacks/triton/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed $(RELEASES)
+setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed .stacks/triton/.installed .stacks/trl-0.24/.installed .stacks/trl-0.16/.installed \
+	.stacks/transformers-5.0/.installed .stacks/transformers-5.12/.installed $(RELEASES)
 
 .venv/.installed: requirements/dev.txt
 	$(PYTHON) -m venv .venv
@@ -87,10 +88,11 @@ setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed
 	$(PIP) --editable .
 	touch $@
 
-# An older TRL with its libraries, DeepSpeed, Triton or bitsandbytes. Tests put the folder in front on PYTHONPATH.
+# An older TRL or transformers with its libraries, DeepSpeed, Triton or bitsandbytes. Tests put the folder in front on PYTHONPATH.
 .stacks/%/.installed: requirements/%.txt | .venv/.installed
 	rm -rf $(@D)
 	$(PIP) --no-deps --target $(@D) --requirement $<
+	$(if $(filter transformers-%,$*),echo 'raise ImportError("too new for this transformers")' > $(@D)/kernels.py)
 	touch $@
 
 # TRL alone, to go in front of one of the stacks above.

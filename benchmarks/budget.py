@@ -17,12 +17,12 @@ _HEADS_OWN_MB = 256  # Its tile and a strip of its weights, which do not grow wi
 
 def _calls(trainer, device, sizes):
     """For calls of each size: the estimated and the true peak in MB, and the seconds."""
-    from replacements._model import costs
-    from replacements._model.inspected import inspect_model
-    from replacements._scoring.budget import call_cost
+    from replacements._model.costs import call_cost
+    from replacements._probes.inspector import Inspector
+    from replacements._probes.memory import bytes_per_token
 
     model = trainer.accelerator.prepare_model(trainer.model).train()
-    inspected = inspect_model(model, trainer.accelerator.device, owner=None)
+    inspected = Inspector().for_scoring(model, trainer.accelerator.device)
     rows = []
     for tokens in sizes:
         ids = torch.randint(3, model.config.vocab_size, (tokens // _ROW, _ROW), device=device)
@@ -34,7 +34,7 @@ def _calls(trainer, device, sizes):
         call()  # The probes, and the gradients, for which the budget leaves room apart.
         peak = measure.PeakMemory(device)
         seconds = measure.best_seconds(call, device, repeats=3)
-        estimate = costs.bytes_per_token(inspected, ids.device, _ROW) * tokens / 2**20
+        estimate = bytes_per_token(inspected, ids.device, _ROW) * tokens / 2**20
         rows.append((tokens, estimate, peak.megabytes(), seconds))
     return rows, call_cost(inspected, trainer.accelerator.device)
 

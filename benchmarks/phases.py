@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from benchmarks import measure
+from benchmarks.tokens import watching_tokens
 
 
 @dataclass
@@ -25,23 +26,23 @@ def watching_generation(trainer):
     """The result fills as the trainer trains."""
     seen, generate, device = Generation(), trainer._generate, trainer.accelerator.device
 
-    def note_prefill(embedding, arguments):
-        seen.prefilled += arguments[0].numel() * (arguments[0].size(1) > 1)
+    def note_prefill(embedding, ids):
+        seen.prefilled += ids.numel() * (ids.size(1) > 1)
 
     def timed(*args, **kwargs):
         start = measure.now(device)
-        with trainer.model.get_input_embeddings().register_forward_pre_hook(note_prefill):
+        with watching_tokens(trainer.model, note_prefill):
             _, completions, tool_masks, *_ = result = generate(*args, **kwargs)
         seen.seconds += measure.now(device) - start
         seen.completions += completions
         seen.sampled += sum(map(sum, tool_masks)) if tool_masks else sum(map(len, completions))
         return result
 
-    def encode(pixels):
+    def encode(pixels, *weights):
         seen.encodings += len(pixels)
-        return nn.Conv2d.forward(patches, pixels)
+        return nn.Conv2d._conv_forward(patches, pixels, *weights)
 
     trainer._generate = timed
     if patches := next((each for each in trainer.model.modules() if isinstance(each, nn.Conv2d)), None):
-        patches.forward = encode  # A hook would count as a user's, which has to see every row.
+        patches._conv_forward = encode  # A hook, or another `forward`, would make the features step aside.
     return seen

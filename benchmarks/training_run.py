@@ -19,6 +19,7 @@ import patcher
 from benchmarks import families, measure, offline_model
 from benchmarks.operators import Operators
 from benchmarks.phases import Generation, watching_generation
+from benchmarks.tokens import watching_tokens
 from benchmarks.tool_loop import calling_tools
 from benchmarks.workloads import BY_NAME, WORDS, Workload
 from patcher._replay.trainer import load_model, load_tokenizer, replaying_trainer
@@ -175,8 +176,8 @@ def measured_training(trainer, setting, count_operators, turn):
                 clock["start"] += measure.now(setting.device) - paused
 
     trainer.add_callback(Clock())
-    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
-    with operators if count_operators else contextlib.nullcontext():
+    counting = watching_tokens(trainer.model, lambda _, ids: tokens.append(ids.numel()))
+    with counting, operators if count_operators else contextlib.nullcontext():
         with_stack_room(trainer.train)  # So that bad luck in the depth of its stack cannot slow the baseline.
     seconds, steps = measure.now(setting.device) - clock["start"], trainer.state.global_step
     counts = sum(tokens), len(tokens) / steps, operators.count / steps, operators.flops

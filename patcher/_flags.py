@@ -25,6 +25,8 @@ ROW_FEATURES = ("packing", "sharing", "skipping")
 """Those that a plan for a call's rows decides."""
 BACKENDS = ("auto", "cuda", "cpu", "triton", "torch")
 
+TRUST = "PATCHER_TRUST_HOOKS=1"
+
 _PREFIX = "PATCHER_"
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
@@ -47,7 +49,7 @@ class Flags(NamedTuple):
     max_tokens: int | None = None
     """The most tokens that merging may put into one model call. None: chosen for the device."""
     trust_hooks: bool = False
-    """The user's word that their callbacks and `training_step` do not look at gradients between micro-steps."""
+    """The user's word that their loss, hooks and callbacks do not mind how rows are laid out, or when they train."""
     compile: str = "auto"
     """`auto`: layers are compiled once the run is known to repay it. `1`: from the first step. `0`: never."""
     graphs: bool = False
@@ -64,8 +66,8 @@ class Flags(NamedTuple):
         return self.disable == _EVERYTHING
 
     @property
-    def promise(self) -> str | None:
-        """The flag, if one is set, that asks for something which only our scorer gives."""
+    def required_mode(self) -> str | None:
+        """The flag, if one is set, that asks for something which only our scorer gives. Nothing may fall back then."""
         if self.sequence_parallel > 1:
             return f"PATCHER_SEQUENCE_PARALLEL={self.sequence_parallel}"
         return "PATCHER_BATCH_INVARIANT" if self.batch_invariant else None
@@ -151,12 +153,14 @@ def _parse(texts: tuple[str, ...]) -> Flags:
         except ValueError:
             raise ValueError(f"{name}={text!r:.80} is not understood. It accepts {accepted}.") from None
     flags = Flags(**values)
-    if flags.promise and "head" in flags.disable:
-        raise ValueError(f"{flags.promise} needs our scorer, which PATCHER_DISABLE switches off.")
+    if flags.required_mode and "head" in flags.disable:
+        raise ValueError(f"{flags.required_mode} needs our scorer, which PATCHER_DISABLE switches off.")
     if flags.sequence_parallel > 1 and "packing" in flags.disable:
-        raise ValueError(f"{flags.promise} needs packing, which PATCHER_DISABLE switches off.")
+        raise ValueError(f"{flags.required_mode} needs packing, which PATCHER_DISABLE switches off.")
     if flags.sequence_parallel > 1 and flags.batch_invariant:
-        raise ValueError(f"{flags.promise} and PATCHER_BATCH_INVARIANT exclude each other: slices follow the batch.")
+        raise ValueError(
+            f"{flags.required_mode} and PATCHER_BATCH_INVARIANT exclude each other: slices follow the batch."
+        )
     return flags
 
 

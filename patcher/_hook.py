@@ -166,7 +166,7 @@ def _leave_untouched(name: str, reason: str) -> None:
         # The run may well be a GRPO one, which must not fail for a trainer that it does not use.
         return warnings.warn(f"grpo-patcher: {message}", _status.FallbackWarning, stacklevel=2)
     _status.report_trl(_trl_version(), message)
-    _status.require_no_promise(message)
+    _status.require_no_mode(message)
     _status.fall_back(message)
 
 

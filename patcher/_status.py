@@ -13,15 +13,12 @@ NOTHING = "nothing"
 _NOT_YET = "TRL is patched, and has not needed this yet"
 
 
-class _Decision(NamedTuple):
+class Feature(NamedTuple):
     active: bool
     reason: str
     """Why the feature is off. For an active one, a note or nothing."""
-
-
-class Feature(_Decision):
-    saved = ""
-    """What it has saved in the run so far, in words. It is no field of the tuple, which unpacks as a pair."""
+    saved: str = ""
+    """What it has saved in the run so far, in words."""
 
 
 class Status(NamedTuple):
@@ -95,7 +92,7 @@ class Run:
         return Status(_trl_version, self.backend, features, note)
 
     def _so_far(self, name: str) -> Feature:
-        active, reason = self.latest.get(name) or self._running.get(name) or Feature(False, _NOT_YET)
+        active, reason, _ = self.latest.get(name) or self._running.get(name) or Feature(False, _NOT_YET)
         on, off, history = self._steps_on[name], self._steps_off[name], ""
         if active and (off or name in self._last_refusal):
             when = f"in {off} of {on + off} steps" if off else "in some calls"
@@ -123,7 +120,7 @@ def status(trainer: object = None) -> Status:
         return Status(_trl_version, _backend, features, _note)
     if release := getattr(trainer, "_patcher_release", None):
         state = vars(trainer).get("_patcher_state")
-        return (state.run if state else Run()).status(release.note)
+        return (state.history.run if state else Run()).status(release.note)
     classes = type(trainer).__mro__
     if not any(each.__name__.endswith("Trainer") for each in classes):
         raise TypeError(f"patcher.status takes a trainer, and was given {trainer!r:.80}")
@@ -136,9 +133,7 @@ def not_ours(trainer: object) -> str:
 
 
 def _with_saving(decision: Feature, saved: str | None) -> Feature:
-    feature = Feature(*decision)
-    feature.saved = saved or (NOTHING if saved is not None and decision.active else "")
-    return feature
+    return decision._replace(saved=saved or (NOTHING if saved is not None and decision.active else ""))
 
 
 @contextmanager
@@ -181,22 +176,25 @@ def _report(name: str, feature: Feature) -> None:
         _recording.report(name, feature)
 
 
-def broken_promise(reason: str) -> FallbackError:
-    return FallbackError(f"{_flags.current().promise} is set, and cannot be honoured: {reason}")
+def mode_error(reason: str) -> FallbackError:
+    return FallbackError(f"{_flags.current().required_mode} is set, and cannot be honoured: {reason}")
 
 
-def require_no_promise(reason: str) -> None:
+def require_no_mode(reason: str) -> None:
     """TRL's own scoring is about to run, for this reason. Raises if a flag asks for what that cannot give."""
-    if _flags.current().promise:
-        raise broken_promise(reason)
+    if _flags.current().required_mode:
+        raise mode_error(reason)
 
 
 def leave_to_trl(reason: str) -> None:
     """Says that TRL's own scoring runs. Raises FallbackError if a flag forbids that."""
     report_backend(None)
-    report_off("needs the feature head", *filter(_flags.NEEDS.get, _flags.FEATURES))
+    # Each feature names the user's code, and the flag that brings it back.
+    report_off(
+        reason if _flags.TRUST in reason else _flags.needs("merging"), *filter(_flags.NEEDS.get, _flags.FEATURES)
+    )
     report_off(reason, "head")
-    require_no_promise(reason)
+    require_no_mode(reason)
     if reason != SWITCHED_OFF:
         fall_back(f"TRL's own scoring runs, since {reason}")
 

@@ -1,12 +1,13 @@
 import functools
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import training
 from tests.support.forks import Forks
-from tests.support.worker import RELEASES, Worker
+from tests.support.worker import RELEASES, TRUSTED, Worker, default_flags
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -44,6 +45,13 @@ def forks():
     started = Forks()
     yield started
     started.close()
+
+
+@pytest.fixture
+def trusted():
+    """For a test that measures or alters a model with hooks, or calls the logprob method of an old release itself."""
+    with mock.patch.dict(default_flags, TRUSTED):
+        yield
 
 
 @pytest.fixture(params=RELEASES)

@@ -31,15 +31,15 @@ def fingerprints(module: ast.Module, trainer: str, helpers: ast.Module | None) -
     fusing = [call for call in calls if isinstance(call.func, ast.Name) and call.func.id == _FUSING]
     scoring += [part for call in fusing for part in (call.func, *call.keywords)]
     scoring += _used(scoring, own)
-    prints = {SCORING: _digest(scoring)}
+    prints = {SCORING: digest(scoring)}
     if helpers is not None:
         imported = [ast.Name(name) for name in _named(scoring) if _is_a_helper(name, outer.get(name, []))]
-        prints[HELPERS] = _digest(_used(imported, _defined(_bindings(helpers))))
+        prints[HELPERS] = digest(_used(imported, _defined(_bindings(helpers))))
     # TRL's losses keep their helpers in methods called get_*.
     loss_helpers = {name: nodes for name, nodes in methods.items() if name.startswith("get_")}
     for name in _OTHER_METHODS:
         if name in methods:
-            prints[name] = _digest([*methods[name], *_used(methods[name], own | loss_helpers)])
+            prints[name] = digest([*methods[name], *_used(methods[name], own | loss_helpers)])
     return prints
 
 
@@ -85,7 +85,7 @@ def _used(roots: Iterable[ast.AST], bindings: _Bindings) -> list[ast.AST]:
     return [node for name in sorted(used) for node in bindings[name]]
 
 
-def _digest(nodes: Iterable[ast.AST]) -> str:
+def digest(nodes: Iterable[ast.AST]) -> str:
     return hashlib.sha256(" ".join(word for node in nodes for word in _words(node, {})).encode()).hexdigest()[:12]
 
 

@@ -2,14 +2,16 @@
 
 import ast
 import json
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from patcher.transforms._fingerprint import HELPERS, SCORING, fingerprints
+from patcher.transforms._fingerprint import HELPERS, SCORING, digest, fingerprints
 
 TRAINERS = ("GRPOTrainer", "RLOOTrainer")
+SUBCLASS_LOSSES = "subclass losses"
 TESTED = Path(__file__).with_name("tested.json")
 """For each trainer and each tested release, the fingerprints. `make fingerprints` writes it."""
 
@@ -68,6 +70,11 @@ def measure(source: str, helpers: str | None) -> tuple[str, dict[str, str]]:
     if len(found) != 1:
         raise Mismatch(f"expected one class {' or '.join(TRAINERS)}, found {len(found)}")
     return found[0], fingerprints(module, found[0], helper_module)
+
+
+def is_tested_subclass_loss(source: str) -> bool:
+    """Whether this method of one of TRL's own subclasses is known to treat rows and padding as TRL's loss does."""
+    return digest(ast.parse(textwrap.dedent(source)).body) in json.loads(TESTED.read_bytes())[SUBCLASS_LOSSES]
 
 
 def _release(trl_version: str) -> Version | None:

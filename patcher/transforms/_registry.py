@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import libcst as cst
 from packaging.specifiers import SpecifierSet
 
-from patcher.transforms._identify import Identity, Mismatch, identify
+from patcher.transforms._identify import Identity, Mismatch
 
 RUNTIME = "_replacements"
 """What the rewritten module calls `replacements._trl`."""
@@ -68,14 +68,6 @@ def method_transform(
         return edit
 
     return register
-
-
-def apply_all(source: str, trl_version: str, helpers: str | None = None) -> str:
-    """The rewritten source. Raises Mismatch, with the reason, if it is to be left as it is.
-
-    `helpers` is the source of `trl.trainer.utils`, which is checked too if it is given.
-    """
-    return rewrite(source, identify(source, trl_version, helpers))
 
 
 def rewrite(source: str, identity: Identity, applied: list[str] | None = None) -> str:

@@ -15,6 +15,6 @@ def return_outputs(method: cst.FunctionDef) -> cst.FunctionDef:
     body = body_of(method)
     refusal = exactly_one([line for line in body if m.matches(line, _REFUSAL)], "refusal of return_outputs")
     rest = [line for line in body if line is not refusal]
-    scope = cst.parse_statement(f"with {RUNTIME}.LossCall(self, inputs, return_outputs) as _call: pass")
-    block = cst.IndentedBlock(wrap_returns(rest, lambda loss: f"_call.result({code_of(loss)})"))
+    scope = cst.parse_statement(f"with {RUNTIME}.loss_call(self, inputs, return_outputs) as (inputs, _result): pass")
+    block = cst.IndentedBlock(wrap_returns(rest, lambda loss: f"_result({code_of(loss)})"))
     return with_body(method, [scope.with_changes(body=block)])

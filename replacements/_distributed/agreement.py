@@ -25,7 +25,7 @@ def agreed(engine: Engine, choose: Callable[[], _Choice]) -> _Choice:
 
 def agreed_by_all(choose: Callable[[], _Choice]) -> _Choice:
     """As `agreed`, under any engine, at a point that every rank is known to reach."""
-    if alone():
+    if is_single_process():
         return choose()
     try:
         choice = choose()
@@ -37,12 +37,12 @@ def agreed_by_all(choose: Callable[[], _Choice]) -> _Choice:
 
 
 def on_every_rank(engine: Engine, holds: bool) -> bool:
-    return not largest([not holds])[0] if _in_company(engine) else holds
+    return not all_reduce_max([not holds])[0] if _in_company(engine) else holds
 
 
-def largest(values: list[int]) -> list[int]:
+def all_reduce_max(values: list[int]) -> list[int]:
     """Each value's maximum over all ranks."""
-    if alone():
+    if is_single_process():
         return values
     tensor = torch.tensor(values, dtype=torch.long, device=_device())
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
@@ -52,7 +52,7 @@ def largest(values: list[int]) -> list[int]:
 @contextmanager
 def waiting_for_all() -> Iterator[None]:
     """Every rank leaves once all are done. They meet in the store, since a collective call has the user's timeout."""
-    if alone():
+    if is_single_process():
         yield
         return
     store = dist.distributed_c10d._get_default_store()
@@ -66,7 +66,7 @@ def waiting_for_all() -> Iterator[None]:
     store.wait([key], _PATIENCE)
 
 
-def alone() -> bool:
+def is_single_process() -> bool:
     from accelerate import PartialState
 
     return not dist.is_initialized() or PartialState().num_processes == 1
@@ -80,7 +80,7 @@ def _in_company(engine: Engine) -> bool:
 def _raise_if_only_some(reason: StepAside | None) -> None:
     """Where the ranks differ, the gravest reason holds for all."""
     gravity = 0 if reason is None else 1 if isinstance(reason, OwnLogits) else 2
-    gravest, mildest = largest([gravity * dist.get_world_size() + dist.get_rank(), -gravity])
+    gravest, mildest = all_reduce_max([gravity * dist.get_world_size() + dist.get_rank(), -gravity])
     gravest, refuser = divmod(gravest, dist.get_world_size())
     if gravest != -mildest:
         shared: list[Any] = [type(reason), str(reason)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,9 +29,10 @@ def own_type(module: nn.Module) -> type:
     return type(module).__bases__[-1] if is_fsdp_unit(module) else type(module)
 
 
-def has_foreign_hooks(hooks: Mapping[int, Callable[..., Any]] | None) -> bool:
-    """Whether there are hooks other than an engine's own, which gather weights and reduce gradients."""
-    return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for hook in (hooks or {}).values())
+def have_gradient_hooks(parameters: Sequence[Tensor]) -> bool:
+    """Other than an engine's own, which reduce gradients. A library's count too: GaLore's step the optimizer."""
+    tables = (each for p in parameters for each in (p._backward_hooks, p._post_accumulate_grad_hooks) if each)
+    return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for it in tables for hook in it.values())
 
 
 def whole_shape(parameter: Tensor) -> Sequence[int]:

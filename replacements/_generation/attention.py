@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from replacements._model.origin import package_of
 from replacements._model.swap import swapped
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require
 
 # Flash kernels apply these, and we do not.
 _FLASH_ONLY = ("softcap", "s_aux")
@@ -21,9 +22,8 @@ def require_known(name: str) -> None:
 
     if name != "eager":
         is_known = name == "sdpa" or ("flash" in name and "paged" not in name)
-        function = ALL_ATTENTION_FUNCTIONS[name] if is_known else None
-        home = getattr(getattr(function, "func", function), "__globals__", {}).get("__name__", "")
-        refuse(None if home.startswith("transformers.") else f"the attention {name} takes no mask of ours. Use sdpa")
+        is_known = is_known and package_of(ALL_ATTENTION_FUNCTIONS[name]) == "transformers"
+        require(is_known, f"the attention {name} takes no mask of ours. Use sdpa")
 
 
 def over_static_cache(name: str, modules: Container[nn.Module]) -> AbstractContextManager[None]:
@@ -38,7 +38,7 @@ def over_static_cache(name: str, modules: Container[nn.Module]) -> AbstractConte
         if module not in modules:
             return theirs(module, *args, **kwargs)
         for argument in unsupported:
-            refuse(None if kwargs.get(argument) is None else f"flash attention is given {argument}")
+            require(kwargs.get(argument) is None, f"flash attention is given {argument}")
         return _grouped(module, *args, **kwargs)
 
     return swapped("_local_mapping", [(functions, functions._local_mapping | {name: attend})])

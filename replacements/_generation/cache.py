@@ -12,7 +12,7 @@ from torch.utils import _pytree
 
 from replacements._generation.decoder_call import DecoderCall, tensors_in
 from replacements._model.swap import swapped
-from replacements._step_aside import refuse
+from replacements._step_aside import require
 
 KEYS = ("keys", "values")
 _APPENDING = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -27,9 +27,9 @@ def _is_transformers(value: object, names: tuple[str, ...]) -> bool:
 def require_known_layers(cache: Any) -> None:
     """Raises StepAside unless each layer holds only keys, values and recurrent states, in transformers' own way."""
     known = _is_transformers(cache, ("DynamicCache",)) and hasattr(cache, "layers")
-    refuse(None if known else "the model's cache is not made of layers that we know")
+    require(known, "the model's cache is not made of layers that we know")
     other = next((each for each in cache.layers if not _is_transformers(each, _OWNERS_OF_KEYS + _WITHOUT_KEYS)), None)
-    refuse(None if other is None else f"the model's cache has a {type(other).__name__}")
+    require(other is None, f"the model's cache has a {type(other).__name__}")
 
 
 def with_company(call: DecoderCall, rows: list[int]) -> list[int]:
@@ -94,7 +94,7 @@ class StaticCache:
         self._first_length = self.length
         layers = {number: each for number, each in enumerate(cache.layers) if has_keys(each)}
         self._held = {window_of(each): each.keys.size(2) for each in layers.values()}
-        refuse("the model has windows of several sizes" if len(self._held.keys() - {None}) > 1 else None)
+        require(len(self._held.keys() - {None}) <= 1, "the model has windows of several sizes")
         sizes = {window: -(-(held + least_steps) // block) * block for window, held in self._held.items()}
         self.room = min((sizes[window] - held for window, held in self._held.items()), default=torch.inf)
         """The steps that are left."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from replacements._model.inductor import Kernel
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require, step_aside_if
 
 # Compiling a kind of layer takes as long as this many of its calls then save. Adapters add to both alike.
 _CALLS_TO_REPAY = {"cpu": 100_000, "cuda": 150_000}
@@ -32,7 +32,7 @@ def kind_of(signature: Hashable) -> Kind:
 
 
 def require_compiler_for(device: torch.device) -> None:
-    refuse(None if device.type in _CALLS_TO_REPAY else f"we do not compile for {device.type}")
+    require(device.type in _CALLS_TO_REPAY, f"we do not compile for {device.type}")
 
 
 def repays(layers: int, expected_steps: float, device: torch.device) -> bool:
@@ -56,12 +56,12 @@ class Compilation:
 
     def kernel_for(self, kind: Kind, layers: list[int], build: Callable[[], Kernel], device: torch.device) -> Kernel:
         """`layers` are those of the kind. Raises StepAside if they get none."""
-        refuse(self.failures.get(kind))
+        step_aside_if(self.failures.get(kind))
         if kind.kernel is None:
             is_rare = not repays(len(layers), self.expected_steps, device)
-            refuse("its kind is too rare to repay compiling" if is_rare else None)
+            require(not is_rare, "its kind is too rare to repay compiling")
             keeps_changing = min(self._attempts[each] for each in layers) >= _MOST_COMPILATIONS_OF_A_LAYER
-            refuse("what it computes keeps changing" if keeps_changing else None)
+            require(not keeps_changing, "what it computes keeps changing")
             self._attempts.update(layers)
             kind.kernel = self._compiled(kind, build, len(layers))
         return kind.kernel

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from replacements._model.inspected import Inspected, without_adapters
-from replacements._model.modules import Modules
-from replacements._model.noise import TOKEN_TYPES
-from replacements._packing.content import Content, contents
+from replacements._model.content import Content, contents
+from replacements._model.inspected import TOKEN_TYPES, Inspected
+from replacements._model.modules import Modules, without_adapters
 from replacements._scoring.inputs import is_misread
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require
 
 MASK, POSITIONS, EMBEDDINGS = "attention_mask", "position_ids", "inputs_embeds"
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -34,7 +33,7 @@ def decoder_of(inspected: Inspected) -> nn.Module:
         base: Any = without_adapters(inspected.model)
         models = inspected.modules.of_class(lambda kind: issubclass(kind, PreTrainedModel))
         inner = [each for each in models if each is not base and base.get_input_embeddings() in Modules(each).all]
-        refuse(None if inner else "the model has no decoder inside it")
+        require(inner, "the model has no decoder inside it")
         return inspected.modules.all.index(inner[-1])
 
     decoder: nn.Module = inspected.modules.all[inspected.findings.once("decoder", find, on_this_rank=True)]
@@ -73,13 +72,13 @@ class DecoderCall(NamedTuple):
 
     def require_known(self) -> None:
         """Raises StepAside unless we can tell which part of each argument belongs to which row."""
-        refuse(None if hasattr(self.cache, "reorder_cache") else "the model has no cache whose rows can be chosen")
+        require(hasattr(self.cache, "reorder_cache"), "the model has no cache whose rows can be chosen")
         for name, value in self.arguments.items():
             if name not in _KNOWN and tensors_in(value):
                 raise StepAside(f"the model passes {name} to its decoder")
         masks = _pytree.tree_leaves([self.arguments.get(MASK), self.attended])
         plain = all(isinstance(each, Tensor | None) for each in masks)
-        refuse(None if plain and (self.attended is None or self.attended.ndim == 2) else "the mask is not a tensor")
+        require(plain and (self.attended is None or self.attended.ndim == 2), "the mask is not a tensor")
 
     def rows(self, index: Tensor) -> "DecoderCall":
         outer = {name: self.outer.get(name) for name in ("input_ids", MASK, *TOKEN_TYPES)}

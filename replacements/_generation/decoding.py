@@ -1,9 +1,8 @@
 """One call of `generate`. The decoder gets only the rows that need it, and the loop gets logits for all."""
 
-import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,27 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replacements._generation import cache, common_start, replay, sampling, turns, weights
+from replacements._generation import cache, prefix_caching, replay, sampling, turns, weights
 from replacements._generation.compiling import Compilation
 from replacements._generation.decoder_call import DecoderCall, decoder_of, tensors_in
 from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
 from replacements._generation.runner import Runner
-from replacements._model.inspected import Inspected, without_adapters
-from replacements._model.scopes import cudnn_attention_off
+from replacements._model.inspected import Inspected
+from replacements._model.modules import without_adapters
+from replacements._model.patch import Forward, around, cudnn_attention_off
 from replacements._model.swap import swapped
-from replacements._scoring.samples import Samples
 from replacements._step_aside import StepAside, why_not
 
 # Rows are dropped once this share of them has finished, since that copies the cache.
 _FINISHED_SHARE = 1 / 16
-# The share of tokens that a typical step generates in rows without a gradient.
-_IDLE_SHARE = 1 / 4
 # Dropping rows adds operators. That pays once the cache holds this many calls' worth of tokens.
 _LARGE_CACHE, _LARGE_CACHE_IF_COMPILED = 4, 1 / 2
 # A survey costs the host's time of a few steps, and about this many tokens' arithmetic.
 _STEPS_TO_REPAY_A_SURVEY, _TOKENS_OF_A_SURVEY = 12, 100
 _TOO_SMALL = "the batch is too small for that to pay"
-_Forward = Callable[..., Any]
 
 
 @dataclass
@@ -40,7 +36,6 @@ class Carryover:
     """What outlives one `generate`."""
 
     kept: list[turns.Kept] = field(default_factory=list)
-    samples: Samples | None = None
     compilation: Compilation = field(default_factory=Compilation)
     usual_steps: float = math.inf
     """The decode steps of a `generate`, so far."""
@@ -71,7 +66,6 @@ class Decoding:
         self._chosen: Tensor | None = None
         self._spread: Tensor | None = None
         """For each row of the batch, its place among those that ran. Both are None while all run, in order."""
-        self._logits: Tensor | None = None
         self._runner: Runner | None = None
         self._has_drawn = False
         """A token, since the loop last called the model."""
@@ -79,8 +73,10 @@ class Decoding:
     @contextmanager
     def active(self) -> Iterator[None]:
         base, decoder = without_adapters(self._inspected.model), decoder_of(self._inspected)
-        forwards = [(base, _around(base.forward, self._model)), (decoder, _around(decoder.forward, self._decoder))]
-        with swapped("forward", forwards), sampling.watched(base, self._begin, self._after_token):
+        with (
+            around({base: self._model, decoder: self._decoder}).applied(),
+            sampling.watched(base, self._begin, self._after_token),
+        ):
             try:
                 with self._undo:
                     if self._parts - KEEP_EVERY_CALL:  # Our calls have shapes that stock's do not.
@@ -88,7 +84,7 @@ class Decoding:
                     yield
             finally:
                 device = self._outer["input_ids"].device if Part.GRAPHS in self.ran else None
-                self._runner = self._cache = self._logits = None
+                self._runner = self._cache = None
                 self._outer, self._embeddings = {}, []
                 if device is not None:
                     replay.release(device)
@@ -111,11 +107,11 @@ class Decoding:
         self._max_length, traits = max_length, self._inspected.traits
         self._off(why_not(lambda: sampling.require_plain(config)), *Part)
         self._off(None if pads_finished_rows else "no end token is set", Part.FINISHED_ROWS)
-        reshaping = Part.COMMON_START, Part.TURNS, Part.SCORES, Part.TRACES, Part.COMPILE, Part.GRAPHS
+        reshaping = Part.PREFIX_CACHING, Part.TURNS, Part.TRACES, Part.COMPILE, Part.GRAPHS
         self._off(traits.depends_on_longest_row(max_length), Part.FINISHED_ROWS, *reshaping)
         self._off(traits.depends_on_packed_index(max_length), Part.CACHE, *reshaping)
 
-    def _model(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
+    def _model(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         if self._running and not self._has_drawn and DecoderCall(kwargs, {}).cache is not self._cache:
             return self._not_the_loops(forward, *args, **kwargs)
         self._outer, self._has_drawn = kwargs, False
@@ -126,17 +122,16 @@ class Decoding:
             output["logits"] = output.logits[:, -1:].index_select(0, self._spread.to(output.logits.device))
         if is_prefill and self._chosen is None:
             self._spread = None
-        self._logits = output.logits if Part.SCORES in self._parts else None
         return output
 
-    def _not_the_loops(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
+    def _not_the_loops(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         """A logits processor calls the model itself, and gets it as it is."""
         if self._runner:
             self._runner.release()
         with swapped("_outer", [(self, {})]):
             return forward(*args, **kwargs)
 
-    def _decoder(self, forward: _Forward, *args: Any, **kwargs: Any) -> Any:
+    def _decoder(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         if not (self._parts and self._outer):
             return forward(*args, **kwargs)
         named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) if args else {}
@@ -156,7 +151,7 @@ class Decoding:
         self.tokens_saved += len(self._outer["input_ids"]) - len(call.tokens)
         return output
 
-    def _step(self, forward: _Forward, call: DecoderCall) -> Any:
+    def _step(self, forward: Forward, call: DecoderCall) -> Any:
         while runner := self._runner:
             with self._trying(Part.GRAPHS if runner.captures else Part.CACHE):
                 output = runner.step(forward, call, self._length)
@@ -166,7 +161,7 @@ class Decoding:
             self._runner, runner.captures = runner if runner.captures else None, False
         return forward(**call.arguments)
 
-    def _prefill_again(self, forward: _Forward, call: DecoderCall) -> Any:
+    def _prefill_again(self, forward: Forward, call: DecoderCall) -> Any:
         """The model has thrown its cache away, as Phi-3 does at its original context length. Every row runs again."""
         if self._runner:
             self._runner.release()
@@ -176,23 +171,23 @@ class Decoding:
         self._cache = DecoderCall(dict(output), {}).cache
         return output
 
-    def _prefill(self, forward: _Forward, call: DecoderCall) -> Any:
+    def _prefill(self, forward: Forward, call: DecoderCall) -> Any:
         count, self._width = call.tokens.shape
         self._running, self._length, self._cache = list(range(count)), self._width, call.cache
         self._off(why_not(call.require_known), *set(Part) - KEEP_EVERY_CALL)
         self._give_up_what_cannot_pay(count * self._max_length)
-        if self._parts & {Part.TURNS, Part.SCORES}:
+        if Part.TURNS in self._parts:
             self._prepare_to_remember(call)
         if Part.TURNS in self._parts and self._memory.kept and (output := self._next_turn(forward, call)) is not None:
             return output
         self._memory.kept.clear()
         return self._shared_prefill(forward, call)
 
-    def _shared_prefill(self, forward: _Forward, call: DecoderCall) -> Any:
+    def _shared_prefill(self, forward: Forward, call: DecoderCall) -> Any:
         places: dict[int, int] = {}
         contents = map(id, call.contents()) if Part.PREFILL in self._parts else self._running
         spread = [places.setdefault(each, len(places)) for each in contents]
-        firsts = cache.with_company(call, [spread.index(at) for at in places.values()])
+        firsts = cache.with_company(call, np.unique(spread, return_index=True)[1].tolist())
         if (repeats := len(spread) - len(firsts)) > 0:
             call = call.rows(call.tokens.new_tensor(firsts))
             self.ran.add(Part.PREFILL)
@@ -200,12 +195,12 @@ class Decoding:
         else:
             spread = self._running
         done = None
-        if Part.COMMON_START in self._parts:
-            with self._trying(Part.COMMON_START):
-                done = common_start.prefilled(forward, call, self._call_cost)
+        if Part.PREFIX_CACHING in self._parts:
+            with self._trying(Part.PREFIX_CACHING):
+                done = prefix_caching.prefilled(forward, call, self._call_cost)
         if done is not None:
-            spread = [done.rows.index(at) for at in spread]
-            self.ran.add(Part.COMMON_START)
+            spread = np.unique(done.rows, return_index=True)[1][spread].tolist()
+            self.ran.add(Part.PREFIX_CACHING)
             self.tokens_saved += call.tokens.numel() - done.tokens
         output = forward(**call.arguments) if done is None else done.output
         if spread != self._running:
@@ -216,7 +211,7 @@ class Decoding:
     def _give_up_what_cannot_pay(self, tokens: int) -> None:
         """Each of these parts costs the host some time. `tokens` is the most that the batch can grow to."""
         large = _LARGE_CACHE_IF_COMPILED if Part.COMPILE in self._parts else _LARGE_CACHE
-        shares = {Part.TURNS: 1, Part.SCORES: _IDLE_SHARE, Part.FINISHED_ROWS: 1 / large}
+        shares = {Part.TURNS: 1, Part.FINISHED_ROWS: 1 / large}
         self._off(_TOO_SMALL, *(part for part, share in shares.items() if share * tokens < self._call_cost))
         steps = min(self._max_length - self._width - 1, self._memory.usual_steps)
         is_short = steps < _STEPS_TO_REPAY_A_SURVEY * (1 + _TOKENS_OF_A_SURVEY / self._call_cost)
@@ -224,10 +219,9 @@ class Decoding:
 
     def _prepare_to_remember(self, call: DecoderCall) -> None:
         self._prompts = call.attended_tokens()
-        if Part.TURNS in self._parts:
-            self._embeddings = [turns.prompt_embeddings(call, at, len(row)) for at, row in enumerate(self._prompts)]
+        self._embeddings = [turns.prompt_embeddings(call, at, len(row)) for at, row in enumerate(self._prompts)]
 
-    def _next_turn(self, forward: _Forward, call: DecoderCall) -> Any:
+    def _next_turn(self, forward: Forward, call: DecoderCall) -> Any:
         lockstep = self._inspected.engine.joint_forward
         try:
             plan = turns.planned(call, self._prompts, self._memory.kept, self._call_cost, one_call=lockstep)
@@ -250,7 +244,7 @@ class Decoding:
         both = torch.as_tensor(np.concatenate([rows, spread]), device=tokens.device)
         self._running, self._chosen, self._spread = rows, both[: len(rows)], both[len(rows) :]
 
-    def _before_decoding(self, forward: _Forward, call: DecoderCall) -> None:
+    def _before_decoding(self, forward: Forward, call: DecoderCall) -> None:
         """After the prefill, whose memory has been freed by now."""
         device = call.tokens.device
         self._off(why_not(call.require_known), Part.FINISHED_ROWS, *RUNNER)
@@ -298,12 +292,8 @@ class Decoding:
 
     def _after_token(self, sequences: Tensor, done: Tensor) -> None:
         self._has_drawn = True
-        if not (self._running and self._parts & {Part.FINISHED_ROWS, Part.TURNS, Part.SCORES}):
+        if not (self._running and self._parts & {Part.FINISHED_ROWS, Part.TURNS}):
             return
-        samples = self._memory.samples if Part.SCORES in self._parts else None
-        if samples is not None and self._logits is not None:
-            samples.add_step(self._logits[:, -1], sequences[:, -1])
-            self._logits = None
         # transformers is about to wait for `done` itself, except on mps.
         finished = [row for row, is_done in enumerate(done.tolist()) if is_done and row not in self._ends]
         self._ends |= dict.fromkeys(finished, sequences.size(1) - self._width)
@@ -311,30 +301,18 @@ class Decoding:
         if finished and Part.TURNS in self._parts:
             with self._trying(Part.TURNS):
                 self._keep(finished, sequences, as_views=all_done and not self._inspected.engine.joint_forward)
-        if finished and all_done and samples is not None:
-            completions = [row[: self._ends[at]] for at, row in enumerate(sequences[:, self._width :].tolist())]
-            samples.finish(self._prompts, completions)
-            self.ran.add(Part.SCORES)
 
     def _keep(self, rows: list[int], sequences: Tensor, *, as_views: bool) -> None:
         """At once: a recurrent state would go on to take in the padding."""
         cache.require_known_layers(self._cache)
         if self._runner:
             self._runner.settle()
+        places = {row: at for at, row in enumerate(self._running)}
         for row, seen in zip(rows, sequences[rows, self._width : -1].tolist(), strict=True):
-            layers = turns.row_of(self._cache, self._running.index(row), as_views=as_views)
+            layers = turns.row_of(self._cache, places[row], as_views=as_views)
             self._memory.kept.append(turns.Kept(np.array(self._prompts[row] + seen), self._embeddings[row], layers))
 
 
 def needs_few_sizes(device: torch.device) -> bool:
     """On an accelerator fla's Triton kernels are compiled anew for each number of rows."""
     return device.type != "cpu"
-
-
-def _around(forward: _Forward, wrapper: _Forward) -> _Forward:
-    """`generate` reads the signature, to know which arguments the model takes."""
-
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(forward, *args, **kwargs)
-
-    return functools.wraps(forward)(replacement)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from replacements._model.modules import ADAPTER_SWITCH, Modules
+from replacements._model.patch import ModelPatch
 from replacements._model.swap import swapped
 
 
@@ -34,7 +35,7 @@ class Rates:
 
     def as_inputs(self, modules: Modules) -> AbstractContextManager[None]:
         rates = ((each, self._rates[each.p, each.training]) for each in self._dropouts.intersection(modules.all))
-        return swapped("forward", [(each, functools.partial(_dropout, rate)) for each, rate in rates])
+        return ModelPatch(forwards={each: functools.partial(_dropout, rate) for each, rate in rates}).applied()
 
     def switched_off(self) -> AbstractContextManager[None]:
         return swapped("training", [(each, False) for each in self._dropouts])

@@ -1,7 +1,8 @@
 """Decides which parts a `generate` gets, runs it, and reports."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor, nn
 
 from patcher import _status
 from replacements._distributed.agreement import agreed
+from replacements._distributed.engine import engine_of
 from replacements._generation import dropout, pictures, probe, sampling
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
+from replacements._layouts.towers import PictureMemory
 from replacements._model import traits
-from replacements._model.inspected import Inspected, inspect_without_probes
-from replacements._packing.towers import PictureMemory
-from replacements._scoring.budget import call_cost
+from replacements._model.costs import call_cost
+from replacements._model.inspected import Inspected
+from replacements._model.weights import Weights
+from replacements._probes.inspector import Inspector
 from replacements._scoring.features import DROPOUT_NOTE
-from replacements._step_aside import refuse, why_not
+from replacements._step_aside import require
 
 FEATURE = "generation"
 
@@ -33,21 +37,21 @@ class Choice(NamedTuple):
         return Choice(self.inspected, self.parts - {part}, others | ({part: reason} if reason else {}))
 
 
-def choose(model: nn.Module, device: torch.device, owner: Hashable, wanted: Parts) -> Choice:
+def choose(inspector: Inspector, model: nn.Module, device: torch.device, wanted: Parts) -> Choice:
     """Raises StepAside if `generate` has to run as it is. With sharded weights, all ranks have to call it."""
-    inspected = inspect_without_probes(model, device, (FEATURE, owner))
-    modules = inspected.modules
+    structure = inspector.structure_of(model)
+    modules = structure.modules
 
     def check() -> None:
-        refuse("the model is compiled with torch.compile" if traits.is_compiled(modules) else None)
-        refuse("prompt learning puts its own tokens into the cache" if traits.learns_a_prompt(modules) else None)
-        refuse("activated LoRA follows each row by its number" if traits.has_activated_lora(model) else None)
+        require(not traits.is_compiled(modules), "the model is compiled with torch.compile")
+        require(not traits.learns_a_prompt(modules), "prompt learning puts its own tokens into the cache")
+        require(not traits.has_activated_lora(model), "activated LoRA follows each row by its number")
 
-    agreed(inspected.engine, check)
-    reasons = probe.reasons_against(inspected, device, wanted)
-    hooks = "the model has hooks, which may expect every row" if traits.has_user_hooks(modules) else None
-    if reason := why_not(lambda: agreed(inspected.engine, lambda: refuse(hooks))):
-        reasons |= dict.fromkeys(wanted - KEEP_EVERY_CALL, reason)
+    agreed(engine_of(model), check)
+    inspected = inspector.for_generation(structure, device)
+    hook = structure.hook() if Part.GRAPHS in wanted else None
+    reasons = {Part.GRAPHS: f"{hook}, which a graph would not run"} if hook else {}
+    reasons |= probe.reasons_against(inspected, device, wanted.difference(reasons))
     return Choice(inspected, wanted.difference(reasons), reasons)
 
 
@@ -77,6 +81,20 @@ class Report:
         without += [f"without {fastest.value} for layer {', '.join(at)}, since {why}" for why, at in layers.items()]
         ran = ", ".join(part.value for part in Part if part in self.ran)
         _status.report_on(FEATURE, ran, *without, *self.notes)
+
+
+@dataclass
+class Rollout:
+    """The calls of `generate` for one generation batch: one, or one for each turn of a tool loop."""
+
+    calls: int = 0
+    begins_compiling: bool = False
+    choice: Choice | None = None
+    weights: Weights | None = None
+    """Those that the kept cache was made with."""
+    memory: Carryover = field(default_factory=Carryover)
+    pictures: PictureMemory = field(default_factory=PictureMemory)
+    report: Report = field(default_factory=Report)
 
 
 def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:

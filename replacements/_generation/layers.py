@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from replacements._generation import replay
 from replacements._generation.cache import StaticCache
 from replacements._generation.compiling import Compilation, Kind
 from replacements._generation.decoder_call import decoder_of
@@ -21,9 +20,9 @@ from replacements._model import tracing
 from replacements._model.inductor import Kernel
 from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules, layers_of
+from replacements._model.patch import ModelPatch
 from replacements._model.precision import precision_of
-from replacements._model.swap import swapped
-from replacements._step_aside import StepAside, refuse, why_not
+from replacements._step_aside import StepAside, require, step_aside_if, why_not
 
 _Function = Callable[[list[Any]], Any]
 
@@ -54,7 +53,10 @@ class Layers:
         self.reasons |= self.compilation.untraceable | unknown
         kinds: dict[Kind, dict[int, Surveyed]] = {}
         # A user's code does not see the made-up step.
-        with self.being_traced(self._modules), swapped("forward", [(self._all[at], _passed_by) for at in unknown]):
+        with (
+            self.being_traced(self._modules),
+            ModelPatch(forwards={self._all[at]: _passed_by for at in unknown}).applied(),
+        ):
             candidates = {number: each for number, each in self._all.items() if number not in self.reasons}
             for number, found in survey(candidates, step, cache, given, sizes).items() if candidates else ():
                 if isinstance(found, str):
@@ -66,7 +68,7 @@ class Layers:
                 for number, found in members.items():
                     layer = self._all[number]
                     self._traced.append(_Layer(number, layer, layer.forward, kind, found.wiring, kernel))
-        refuse(None if kinds else next(iter(self.reasons.values()), "the decoder calls no list of layers"))
+        require(kinds, next(iter(self.reasons.values()), "the decoder calls no list of layers"))
 
     def _kernel_for(self, kind: Kind, members: dict[int, Surveyed]) -> Kernel | None:
         try:
@@ -85,10 +87,10 @@ class Layers:
             yield
 
     @contextmanager
-    def over(self, cache: StaticCache, *, under_graphs: bool) -> Iterator[None]:
-        calls = [(each.module, _Call(self, each, cache, under_graphs).__call__) for each in self._traced]
+    def over(self, cache: StaticCache) -> Iterator[None]:
+        calls = {each.module: _Call(self, each, cache).__call__ for each in self._traced}
         try:
-            with swapped("forward", calls):
+            with ModelPatch(forwards=calls).applied():
                 yield
         finally:
             self.functions.clear()
@@ -103,7 +105,8 @@ def _on_any_data(function: _Function, inputs: list[Any]) -> Any:
     dependence = tracing.DataDependence()
     with dependence:
         result = function(inputs)
-    refuse(f"it follows a tensor's values, in {dependence.found[0]}" if dependence.found else None)
+    if dependence.found:
+        raise StepAside(f"it follows a tensor's values, in {dependence.found[0]}")
     return result
 
 
@@ -119,8 +122,8 @@ class _Layer(NamedTuple):
 class _Call:
     """One layer's `forward` over one static cache. Its first call checks the arguments, and chooses how it runs."""
 
-    def __init__(self, layers: Layers, layer: _Layer, cache: StaticCache, under_graphs: bool) -> None:
-        self._layers, self._layer, self._cache, self._under_graphs = layers, layer, cache, under_graphs
+    def __init__(self, layers: Layers, layer: _Layer, cache: StaticCache) -> None:
+        self._layers, self._layer, self._cache = layers, layer, cache
         self._is_prepared = False
         self._function: _Function | None = None
         self._inputs: list[Any] = []
@@ -144,7 +147,7 @@ class _Call:
         layers, layer = self._layers, self._layer
         self._is_prepared, self._function = True, None
         try:
-            refuse(layers.compilation.untraceable.get(layer.number))
+            step_aside_if(layers.compilation.untraceable.get(layer.number))
             inputs, sizes = layer.wiring.inputs(args, kwargs, self._cache)
             cached = [inputs[at] for at in layer.wiring.cached]
             trial = Trial(layer.module, functools.partial(layer.forward, *args, **kwargs), inputs, cached)
@@ -161,12 +164,12 @@ class _Call:
     def _use_kernel(self, trial: Trial, sizes: list[int]) -> None:
         kind, kernel, failures = self._layer.kind, self._layer.kernel, self._layers.compilation.failures
         assert kernel is not None
-        refuse(failures.get(kind))
+        step_aside_if(failures.get(kind))
         first = kernel.size_arguments(sizes)
         if reason := self._why_not(trial, kernel, lambda inputs: kernel([*first, *inputs])):
             failures[kind] = f"compiled, {reason}"
             raise StepAside(failures[kind])
-        self._function = functools.partial(replay.launch, kernel) if self._under_graphs else kernel.__call__
+        self._function = kernel.__call__
         self._inputs = [*first, *trial.inputs]
         self._layers.ran.add(Part.COMPILE)
 

@@ -9,11 +9,10 @@ class Part(Enum):
     TRACES = "traced layers"
     COMPILE = "compiled layers"
     PREFILL = "shared prefill"
-    COMMON_START = "the common start"
+    PREFIX_CACHING = "prefix caching"
     PICTURES = "shared pictures"
     FINISHED_ROWS = "dropping finished rows"
     TURNS = "the cache between turns"
-    SCORES = "keeping scores"
     GRAPHS = "graphs"
 
 

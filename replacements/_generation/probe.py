@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.agreement import agreed
-from replacements._generation import dropout, runner
+from replacements._generation import dropout, replay, runner
 from replacements._generation.compiling import require_compiler_for
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
 from replacements._generation.state_probe import checking_states
-from replacements._generation.tolerance import TOLERANCE, typical
-from replacements._model.inspected import Inspected, without_adapters
-from replacements._model.noise import changed_statistic, random_streams, statistics_of
-from replacements._model.precision import precision_of
-from replacements._model.probing import probe_tokens, probing
-from replacements._step_aside import StepAside, refuse, why_not
+from replacements._model.inspected import Inspected
+from replacements._model.modules import without_adapters
+from replacements._model.precision import noting_precision
+from replacements._model.random_streams import RandomStreams
+from replacements._probes.harness import probe_tokens, probing
+from replacements._probes.noise import changed_statistic, statistics_of
+from replacements._probes.tolerance import GROSS, TIMES_OWN_NOISE, TOLERANCE, logit_errors, typical
+from replacements._step_aside import StepAside, require, step_aside_if, why_not
 
 # Two rows have one prompt, and all but the second are padded. Half of them end early, one after the other.
 _PROMPTS, _PROMPT_LENGTHS, _COMPLETION_LENGTHS = (0, 1, 0, 2), (4, 8, 3), (2, 10, 4, 10)
 # These tokens come before each prompt. The two short prompts then share a call, and the long one has its own.
-_COMMON_START = 5
+_PREFIX_CACHING = 5
 # Three rows go on, in another order and with other padding. At this cost of a call, two of them share one.
 _TOOL_RESULTS, _CALL_COST = {2: 4, 0: 3, 3: 1}, 1.5
-_TIMES_OWN_NOISE, _MOST_NOISE = 3, 0.3
 _NOISE = "the model draws random numbers outside its adapters' dropout, and would draw others for other rows"
 _KEPT_NOISE = "the adapters' dropout draws anew for the earlier turns"
 
@@ -58,7 +59,7 @@ def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -
         others = frozenset(_eager_parts(with_turns) - reasons.keys())
 
         def prove() -> None:
-            refuse(None if device.type in ("cuda", "cpu") else f"there are no CUDA graphs on {device.type}")
+            replay.require_graphs_on(device)
             _Probe(inspected, device, with_turns).require_same(others | {Part.GRAPHS}, Part.GRAPHS)
 
         if reason := why_not(lambda: inspected.findings.once(("graphs", with_turns), prove)):
@@ -68,7 +69,14 @@ def reasons_against(inspected: Inspected, device: torch.device, wanted: Parts) -
 
 def _eager_parts(with_turns: bool) -> Parts:
     return frozenset(
-        {*KEEP_EVERY_CALL, Part.CACHE, Part.PREFILL, Part.COMMON_START, Part.FINISHED_ROWS, *[Part.TURNS] * with_turns}
+        {
+            *KEEP_EVERY_CALL,
+            Part.CACHE,
+            Part.PREFILL,
+            Part.PREFIX_CACHING,
+            Part.FINISHED_ROWS,
+            *[Part.TURNS] * with_turns,
+        }
     )
 
 
@@ -82,7 +90,7 @@ class _Probe:
         def text(length: int) -> list[int]:
             return [next(tokens, self._pad) for _ in range(length)]
 
-        common = text(_COMMON_START)
+        common = text(_PREFIX_CACHING)
         starts = [common + text(length) for length in _PROMPT_LENGTHS]
         prompts, completions = [starts[at] for at in _PROMPTS], [[*text(n - 1), self._end] for n in _COMPLETION_LENGTHS]
         self._turns = [(prompts, completions)]
@@ -90,10 +98,10 @@ class _Probe:
             conversations = [prompts[row] + completions[row] + text(length) for row, length in _TOOL_RESULTS.items()]
             self._turns.append((conversations, [[*text(2), self._end] for _ in conversations]))
         self._stock = self._generate(None)
-        self._gaps_alone = self._gaps(self._stock.logits[: len(prompts)], self._scored_alone(prompts, completions))
-        own_noise = min(_TIMES_OWN_NOISE * self._gaps_alone[1], _MOST_NOISE)  # That row has no padding.
+        unpadded = self._scored_alone(prompts[1], completions[1])
+        own_noise = min(TIMES_OWN_NOISE * self._gaps([self._stock.logits[1]], [unpadded])[0], GROSS)
         is_half = self._stock.precision != torch.float32
-        self._tolerance = max(TOLERANCE[self._stock.precision], own_noise if is_half or own_noise < 1e-2 else 0)
+        self._tolerance = max(TOLERANCE[self._stock.precision].output, own_noise if is_half or own_noise < 1e-2 else 0)
 
     @classmethod
     def verdicts(cls, inspected: Inspected, device: torch.device, with_turns: bool) -> Reasons:
@@ -102,12 +110,10 @@ class _Probe:
         def failure(check: Callable[[], object]) -> str | None:
             return why_not(lambda: agreed(inspected.engine, check))
 
-        if reason := failure(lambda: refuse(probe._stock.why_calls_stay)):
+        if reason := failure(lambda: step_aside_if(probe._stock.why_calls_stay)):
             reasons, parts = dict.fromkeys(set(Part) - KEEP_EVERY_CALL, reason), KEEP_EVERY_CALL
-        elif not max(probe._gaps_alone) <= probe._tolerance:
-            reasons[Part.SCORES] = "the model's logits in generate are not those of the row alone"
         if inspected.engine.joint_forward:
-            reasons[Part.COMMON_START], parts = "ranks have to make the same calls", parts - {Part.COMMON_START}
+            reasons[Part.PREFIX_CACHING], parts = "ranks have to make the same calls", parts - {Part.PREFIX_CACHING}
         if Part.CACHE in parts and (reason := failure(lambda: runner.require_static(inspected))):
             reasons[Part.CACHE], parts = reason, parts - {Part.CACHE}
         if failure(lambda: probe.require_same(parts, *parts - KEEP_EVERY_CALL)):
@@ -129,15 +135,11 @@ class _Probe:
         for part in set(must_run) - {Part.WEIGHTS}.union(*(each.ran for each in decodings)):
             reasons = (each.reasons[part] for each in decodings if part in each.reasons)
             raise StepAside(next(reasons, "the model's generate does not reach its decoder as we expect"))
-        refuse(None if max(gaps) <= self._tolerance else "it changes the model's logits")
+        require(max(gaps) <= self._tolerance, "it changes the model's logits")
 
     def _gaps(self, actual: list[Tensor], expected: list[Tensor]) -> list[float]:
-        def gap(ours: Tensor, theirs: Tensor) -> float:
-            possible = theirs > torch.finfo(torch.float16).min  # Some models rule tokens out.
-            ours, theirs = (each.where(possible, 0) for each in (ours, theirs))
-            return typical((ours - theirs).std(1) / theirs.std(1).clamp(min=1e-30), self._stock.precision)
-
-        return [gap(*pair) for pair in zip(actual, expected, strict=True)]
+        pairs = zip(actual, expected, strict=True)
+        return [typical(logit_errors(*pair), self._stock.precision) for pair in pairs]
 
     def _padded(self, rows: _Rows, *, left: bool) -> dict[str, Tensor]:
         width = max(map(len, rows))
@@ -148,42 +150,31 @@ class _Probe:
 
         return {"input_ids": table(rows, self._pad), "attention_mask": table([[1] * len(row) for row in rows], 0)}
 
-    def _scored_alone(self, prompts: _Rows, completions: _Rows) -> list[Tensor]:
+    def _scored_alone(self, prompt: list[int], completion: list[int]) -> Tensor:
         """In the precision of `generate`, which passes by accelerate's autocast if there are adapters."""
-        model, pairs = self._inspected.model, list(zip(prompts, completions, strict=True))
-        inputs = self._padded([prompt + completion for prompt, completion in pairs], left=False)
+        model, inputs = self._inspected.model, self._padded([prompt + completion], left=False)
         with probing(model, self._device, "a short batch"):
             caller = model if self._inspected.engine.joint_forward else without_adapters(model)
-            logits = caller(**inputs, use_cache=False).logits.float()
-        return [
-            row[len(prompt) - 1 :][: len(completion)] for row, (prompt, completion) in zip(logits, pairs, strict=True)
-        ]
+            logits: Tensor = caller(**inputs, use_cache=False).logits.float()
+        return logits[0, len(prompt) - 1 : -1]
 
     def _generate(self, decoding: Callable[[], Decoding] | None) -> _Run:
         from transformers import GenerationConfig, LogitsProcessorList
 
         model: Any = self._inspected.model
         base, modules, device = without_adapters(model), self._inspected.modules, self._device
-        statistics, logits, precisions, streams = (
-            statistics_of(modules),
-            list[Tensor](),
-            list[torch.dtype](),
-            list[object](),
-        )
+        statistics, logits, drew = statistics_of(modules), list[Tensor](), list[bool]()
         quiet = dropout.in_adapters(modules)
         with probing(model, device, "a short generate", keep_mode=True, quiet=quiet), ExitStack() as hooks:
-            steps: list[Tensor] = []
-            hooks.enter_context(base.register_forward_pre_hook(lambda *_: streams.append(random_streams(device))))
+            steps, streams = list[Tensor](), list[RandomStreams]()
 
             def note(module: Any, arguments: Any, output: Any) -> None:
                 steps.append(output.logits[:, -1].float().clone())
-                streams[-1] = streams[-1] != random_streams(device)
+                drew.append(streams.pop().have_moved())
 
-            def note_precision(module: Any, arguments: Any, output: Any) -> None:
-                precisions.extend([] if precisions else [precision_of(modules, output)])
-
+            hooks.enter_context(base.register_forward_pre_hook(lambda *_: streams.append(RandomStreams(device))))
             hooks.enter_context(base.register_forward_hook(note))
-            hooks.enter_context(model.get_input_embeddings().register_forward_hook(note_precision))
+            precision = hooks.enter_context(noting_precision(model, modules))
             for prompts, completions in self._turns:
                 forced, inputs = self._padded(completions, left=False)["input_ids"], self._padded(prompts, left=True)
 
@@ -196,5 +187,5 @@ class _Probe:
                 with decoding().active() if decoding else ExitStack():
                     model.generate(**inputs, generation_config=config, logits_processor=LogitsProcessorList([force]))
                 logits += [row[: len(own)] for row, own in zip(torch.stack(steps, 1), completions, strict=True)]
-            reason = _NOISE if any(streams) else changed_statistic(statistics)
-        return _Run(logits, precisions[0] if precisions else torch.float32, reason)
+            reason = _NOISE if any(drew) else changed_statistic(statistics)
+        return _Run(logits, precision(), reason)

@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
-from replacements._generation.decoder_call import MASK, tensors_in
+from replacements._generation.decoder_call import MASK
 from replacements._model.tracing import DataDependence
-from replacements._step_aside import StepAside
+from replacements._step_aside import StepAside, require
 
 _Result = TypeVar("_Result")
 Replay = Callable[[], None]
 
 _READS = {"tolist", "numpy", "cpu", "__array__"}  # On a CPU these reach no operator.
 _UPLOADS = {"tensor", "as_tensor", "new_tensor"}
+
+
+def require_graphs_on(device: torch.device) -> None:
+    require(device.type == "cuda", f"there are no CUDA graphs on {device.type}")
 
 
 class Graph:
@@ -52,17 +54,6 @@ class Graph:
         return self._output
 
 
-def launch(kernel: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-    """A compiled kernel passes by torch's dispatcher, so a recording has to be told of it."""
-    recording = _get_current_dispatch_mode()
-    if not isinstance(recording, Recording):
-        return kernel(inputs)
-    with _disable_current_modes():
-        result = kernel(inputs.copy())
-    recording.operators.append((lambda *own: kernel(list(own)), inputs, {}, tensors_in(result)))
-    return result
-
-
 @contextmanager
 def warming_up(device: torch.device) -> Iterator[None]:
     """For a real run of what is about to be captured, so that libraries set up their workspaces outside the graph."""
@@ -86,9 +77,6 @@ def _side_stream(device: torch.device) -> Any:
 
 def captured(run: Callable[[], _Result], device: torch.device) -> tuple[_Result, Replay]:
     """Each replay writes to the tensors of the result. Raises StepAside, with nothing run, if CUDA refuses."""
-    if device.type != "cuda":
-        with Recording() as recording:
-            return run(), recording.replay
     graph = torch.cuda.CUDAGraph()
     torch.cuda.empty_cache()  # During a capture the allocator cannot give back what the update left it.
     torch.clear_autocast_cache()  # The graph must not read a cast weight that autocast is about to free.
@@ -111,31 +99,6 @@ def release(device: torch.device) -> None:
     """A graph's memory is a pool of its own, which no other tensor can use until it goes back to the driver."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-
-
-class Recording(TorchDispatchMode):
-    """A CUDA graph for any device: no Python runs in a replay, and nothing is allocated or read anew."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.operators: list[tuple[Any, Any, Any, list[Tensor]]] = []
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Aliases keep their shape if the tensor is later reshaped in place.
-        frozen = _pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))
-        result = function(*args, **(kwargs or {}))
-        given = {each.untyped_storage().data_ptr() for each in tensors_in(frozen) if not each.is_mkldnn}
-        outputs = tensors_in(result)
-        is_new = any(each.untyped_storage().data_ptr() not in given for each in outputs)
-        if is_new or (function._schema.is_mutable and torch.Tag.inplace_view not in function.tags):
-            self.operators.append((function, frozen[0], frozen[1], [each.detach() for each in outputs if is_new]))
-        return result
-
-    def replay(self) -> None:
-        with torch._C._DisableAutocast():  # Its casts are among the operators.
-            for function, args, kwargs, outputs in self.operators:
-                for output, value in zip(outputs, tensors_in(function(*args, **kwargs)), strict=False):
-                    output.copy_(value)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -17,17 +16,19 @@ from replacements._generation.decoder_call import MASK, POSITIONS, DecoderCall, 
 from replacements._generation.layers import Layers
 from replacements._generation.parts import Part
 from replacements._generation.survey import sizes_for
-from replacements._model.inspected import Inspected, without_adapters
-from replacements._model.probing import failing_on, forked_random_streams, forked_torch_stream, plain_embedding
+from replacements._model.inspected import Inspected
+from replacements._model.modules import without_adapters
+from replacements._model.patch import Forward
+from replacements._model.random_streams import forked_random_streams, forked_torch_stream
 from replacements._model.swap import swapped
-from replacements._step_aside import refuse
+from replacements._probes.harness import failing_on, plain_embedding
+from replacements._step_aside import require
 
 # Attention reads the spare slots too, and new buffers copy the cache: (length's multiple, least share of it to spare).
 _STRETCH = 32, 1 / 16
 # New buffers also need a new capture, which costs about three eager steps.
 _STRETCH_UNDER_GRAPHS = 256, 1 / 4
 _FEWEST_STEPS_TO_CAPTURE = 4
-_Forward = Callable[..., Any]
 
 
 def require_static(inspected: Inspected) -> None:
@@ -35,23 +36,23 @@ def require_static(inspected: Inspected) -> None:
     base: Any = without_adapters(inspected.model)
     attention.require_known(inspected.attention)
     config = base.config.get_text_config()
-    refuse("the model attends in chunks" if getattr(config, "attention_chunk_size", None) else None)
+    require(not getattr(config, "attention_chunk_size", None), "the model attends in chunks")
     # An older model, such as GPT-Neo, may make a window of its own from the number of keys.
     decoder = decoder_of(inspected)
     has_interface = hasattr(sys.modules[own_type(decoder).__module__], "ALL_ATTENTION_FUNCTIONS")
     is_listed = any(getattr(each, "_can_compile_fullgraph", False) for each in (base, decoder))
     takes_our_mask = has_interface or is_listed or not hasattr(config, "num_attention_heads")
-    refuse(None if takes_our_mask else "transformers does not list the model as taking a static cache")
+    require(takes_our_mask, "transformers does not list the model as taking a static cache")
     weights = (each for module in inspected.modules.all for each in module._parameters.values())
     devices = {each.device for each in weights if each is not None}
-    refuse("the weights are on several devices" if len(devices) > 1 and not inspected.engine.joint_forward else None)
+    require(len(devices) <= 1 or inspected.engine.joint_forward, "the weights are on several devices")
 
 
 def require_resident_weights(inspected: Inspected) -> None:
     """Traced layers and graphs hold on to the weights."""
-    refuse("the weights are sharded" if inspected.engine.joint_forward else None)
+    require(not inspected.engine.joint_forward, "the weights are sharded")
     hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    refuse("there are hooks on all modules" if hooks else None)
+    require(not hooks, "there are hooks on all modules")
 
 
 class Runner:
@@ -72,7 +73,7 @@ class Runner:
         self._graph: replay.Graph | None = None
         self._undo = ExitStack()
 
-    def survey(self, forward: _Forward, call: DecoderCall, compilation: Compilation, *, compiles: bool) -> None:
+    def survey(self, forward: Forward, call: DecoderCall, compilation: Compilation, *, compiles: bool) -> None:
         """Raises StepAside if all layers have to run as they are."""
         model: Any = self._inspected.model
         layers = Layers(self._inspected, compilation, self._device, compiles=compiles)
@@ -85,7 +86,7 @@ class Runner:
                 output = forward(**made_up.arguments | {MASK: mask})
             # Such outputs are collected by hooks, which a traced layer does not run.
             collected = (getattr(output, name, None) for name in ("router_logits", "hidden_states", "attentions"))
-            refuse("the model returns more than its last states" if any(collected) else None)
+            require(not any(collected), "the model returns more than its last states")
 
         with (
             cache.installed(),
@@ -96,7 +97,7 @@ class Runner:
             layers.find(step, cache, tensors_in(made_up.arguments), sizes)
         self.layers = layers
 
-    def step(self, forward: _Forward, call: DecoderCall, length: int) -> Any:
+    def step(self, forward: Forward, call: DecoderCall, length: int) -> Any:
         """`length` tokens are cached. Raises StepAside, with nothing run, if a graph or the buffers cannot be made."""
         if self._cache is None or not self._cache.room or self._cache.cache is not call.cache:
             self._allocate(call, length)
@@ -112,7 +113,7 @@ class Runner:
         replayed = self._graph is not None and self._graph.is_captured
         return {Part.CACHE, *(self.layers.ran if self.layers else ()), *[Part.GRAPHS] * replayed}
 
-    def _run(self, forward: _Forward, cache: StaticCache, arguments: dict[str, Any]) -> Any:
+    def _run(self, forward: Forward, cache: StaticCache, arguments: dict[str, Any]) -> Any:
         with cache.step() as mask:
             return forward(**arguments | {MASK: mask})
 
@@ -120,7 +121,7 @@ class Runner:
         self.release()
         remaining = max(self._last_length - length, 1)
         captures = self.captures and remaining >= _FEWEST_STEPS_TO_CAPTURE
-        refuse("the model takes no position ids" if captures and call.arguments.get(POSITIONS) is None else None)
+        require(not captures or call.arguments.get(POSITIONS) is not None, "the model takes no position ids")
         block, share = _STRETCH_UNDER_GRAPHS if captures else _STRETCH
         steps = min(remaining, max(block // 2, int(share * length)))
         attended: Tensor = call.tokens.new_ones(len(call.tokens), length) if call.attended is None else call.attended
@@ -129,7 +130,7 @@ class Runner:
         self._undo.enter_context(self._cache.installed())
         self._undo.enter_context(attention.over_static_cache(self._attention, self._modules))
         if self.layers is not None:
-            self._undo.enter_context(self.layers.over(self._cache, under_graphs=captures))
+            self._undo.enter_context(self.layers.over(self._cache))
 
     def settle(self) -> None:
         """transformers' cache can then be read."""

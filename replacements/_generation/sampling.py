@@ -1,49 +1,44 @@
 """What we need of transformers' loop: that it is the one which runs, its settings, and which rows have ended."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 
-from replacements._model.inspected import without_adapters
+from replacements._model.modules import without_adapters
+from replacements._model.origin import users_part
 from replacements._model.swap import swapped
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require
 
 _LOOP = ("generate", "_sample", "_prefill", "_get_stopping_criteria")
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
-_LIBRARIES = ("transformers.", "peft.", "torch.")
 _BEYOND_THE_TOKENS = ("return_dict_in_generate", "output_attentions", "output_hidden_states", "prefill_chunk_size")
 
 
 def require_transformers_loop(model: Any, methods: tuple[str, ...] = _LOOP) -> None:
-    """Raises StepAside if any other code than transformers', peft's and torch's is in charge of generating."""
+    """Raises StepAside if any other code than the libraries' is in charge of generating."""
     for owner in dict.fromkeys([model, without_adapters(model)]):
         for name in methods:
-            wrappers: list[Any] = []
-            if (method := getattr(owner, name, None)) is not None:
-                wrappers.append(inspect.unwrap(method, stop=lambda each, seen=wrappers: seen.append(each)))  # type: ignore[misc]
-            # `__module__` would not tell: a wrapper copies it.
-            homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in wrappers)
-            refuse(None if all(home.startswith(_LIBRARIES) for home in homes) else f"the model's {name} was replaced")
+            method = getattr(owner, name, None)
+            require(method is None or users_part(method) is None, f"the model's {name} was replaced")
 
 
 def require_no_code_between_tokens(model: Any, arguments: dict[str, Any]) -> None:
     """A user's might change a setting of the model, such as an adapter's scale, which a trace has baked in."""
     require_transformers_loop(model, ("_get_logits_processor",))
     for name in _CALLBACKS:
-        refuse(f"generate is given {name}, which may change the model between tokens" if arguments.get(name) else None)
+        require(not arguments.get(name), f"generate is given {name}, which may change the model between tokens")
 
 
 def require_plain(config: Any) -> None:
     """Raises StepAside unless each call of the model gives each row one token, over transformers' default cache."""
     mode = config.get_generation_mode().value
-    refuse(None if mode in ("sample", "greedy_search") else f"generate uses {mode.replace('_', ' ')}")
-    refuse("use_cache is off" if config.use_cache is False else None)
-    refuse(None if config.cache_implementation in (None, "dynamic") else f"the cache is {config.cache_implementation}")
-    refuse("guidance_scale calls the model a second time" if config.guidance_scale not in (None, 1) else None)
+    require(mode in ("sample", "greedy_search"), f"generate uses {mode.replace('_', ' ')}")
+    require(config.use_cache is not False, "use_cache is off")
+    require(config.cache_implementation in (None, "dynamic"), f"the cache is {config.cache_implementation}")
+    require(config.guidance_scale in (None, 1), "guidance_scale calls the model a second time")
     for name in _BEYOND_THE_TOKENS:
         if getattr(config, name, None):
             raise StepAside(f"{name} is set")

@@ -4,7 +4,6 @@ Some mixers, such as Jamba's, read it only for a single token. A probe's short r
 that its loss can pass for rounding, so we put something large there.
 """
 
-import functools
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import Any
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall, decoder_of, tensors_in
 from replacements._model.inspected import Inspected
-from replacements._model.probing import probing
-from replacements._model.swap import swapped
-from replacements._step_aside import refuse
+from replacements._model.patch import Forward, around
+from replacements._probes.harness import probing
+from replacements._step_aside import require
 
 _LARGE_STATE = 100
 # Of the hidden states, relative to their spread. It is more than kernels that are not deterministic differ by.
@@ -25,11 +24,8 @@ _LEAST_EFFECT = 0.05
 
 def checking_states(inspected: Inspected, device: torch.device) -> AbstractContextManager[None]:
     """Inside it, the decoder raises StepAside at such a call if the state has no effect."""
-    decoder = decoder_of(inspected)
-    forward = decoder.forward
 
-    @functools.wraps(forward)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(forward: Forward, *args: Any, **kwargs: Any) -> Any:
         call, inputs = DecoderCall(kwargs, {}), tensors_in([kwargs.get("input_ids"), kwargs.get(EMBEDDINGS)])
         if not (inputs and inputs[0].size(1) > 1 and any(each.any() for each in _states(call.cache))):
             return forward(*args, **kwargs)
@@ -40,10 +36,10 @@ def checking_states(inspected: Inspected, device: torch.device) -> AbstractConte
             other, output = forward(*args, **call.having(altered).arguments), forward(*args, **kwargs)
         states = output.last_hidden_state.float()
         ignored = (other.last_hidden_state - states).abs().max() < _LEAST_EFFECT * states.std()
-        refuse("the model reads its recurrent state only for a single token" if ignored else None)
+        require(not ignored, "the model reads its recurrent state only for a single token")
         return output
 
-    return swapped("forward", [(decoder, checked)])
+    return around({decoder_of(inspected): checked}).applied()
 
 
 def _states(cache: Any) -> list[Tensor]:

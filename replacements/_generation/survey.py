@@ -13,8 +13,8 @@ from replacements._generation.cache import StaticCache
 from replacements._generation.compiling import Kind, kind_of
 from replacements._model import tracing
 from replacements._model.inductor import Kernel
-from replacements._model.swap import swapped
-from replacements._step_aside import refuse
+from replacements._model.patch import around
+from replacements._step_aside import require
 
 Path = tuple[Hashable, ...]
 
@@ -52,14 +52,14 @@ class Wiring(NamedTuple):
     def inputs(self, args: Any, kwargs: Any, cache: StaticCache) -> tuple[list[Tensor], list[int]]:
         """Those of a real call, and its rows and length. Raises StepAside if it differs from the survey's otherwise."""
         given, sizes = dict(leaves((args, kwargs))), dict[int, int]()
-        refuse(None if _settings(given) == self.settings else "its arguments change from step to step")
+        require(_settings(given) == self.settings, "its arguments change from step to step")
         inputs: list[Any] = list(self.weights)
         for at, (shape, dtype) in self.layouts.items():
             tensor = given[self.arguments[at]].contiguous() if at in self.arguments else cache.tensors[self.cached[at]]
             pairs = zip(shape, tensor.shape, strict=False)
             expected = [sizes.setdefault(old, new) if old in self.free else old for old, new in pairs]
             fits = tensor.dtype == dtype and tensor.ndim == len(shape) and list(tensor.shape) == expected
-            refuse(None if fits else "its arguments have other shapes than the rows and the length explain")
+            require(fits, "its arguments have other shapes than the rows and the length explain")
             inputs[at] = tensor
         return inputs, [sizes.get(each, each) for each in self.free]
 
@@ -99,7 +99,7 @@ def survey(
             traces[number] = call, trace, arguments
         return result
 
-    with swapped("forward", [(it, functools.partial(record, at, it.forward)) for at, it in layers.items()]), recorder:
+    with around({layer: functools.partial(record, at) for at, layer in layers.items()}).applied(), recorder:
         step()
     return {number: _surveyed(*each, in_cache, sizes) for number, each in traces.items()} | found
 

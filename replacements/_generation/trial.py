@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from replacements._generation.decoder_call import tensors_in
 from replacements._generation.survey import leaves
-from replacements._generation.tolerance import TOLERANCE, typical
 from replacements._model.modules import Modules
-from replacements._model.probing import failing_on, forked_torch_stream
+from replacements._model.random_streams import forked_torch_stream
 from replacements._model.tracing import Recorder, Trace
-from replacements._step_aside import StepAside, refuse
+from replacements._probes.harness import failing_on
+from replacements._probes.tolerance import TOLERANCE, typical
+from replacements._step_aside import StepAside, require
 
 _ROUNDINGS = 2  # A compiled layer keeps its sums in float32, where the eager one rounds each.
 
@@ -37,9 +38,7 @@ class Trial(NamedTuple):
         given = {id(each) for each in tensors_in([self.call.args, self.call.keywords])}
         pairs = zip(trace.inputs.values(), self.inputs, strict=False)
         is_same = all(it is wired or (id(it) in given and torch.equal(it, wired)) for it, wired in pairs)
-        refuse(
-            None if is_same and len(trace.inputs) == len(self.inputs) else "its code takes another path at some sizes"
-        )
+        require(is_same and len(trace.inputs) == len(self.inputs), "its code takes another path at some sizes")
         return trace
 
     def eagerly(self, cache: Any) -> list[Tensor] | None:
@@ -94,4 +93,4 @@ def _agree(precision: torch.dtype, actual: Tensor, expected: Tensor, before: Ten
 
     rounding = _ROUNDINGS * torch.finfo(expected.dtype).eps * norms(expected * (expected != before))
     errors = (norms(actual - expected) - rounding) / norms(expected - before).clamp(min=1e-30)
-    return typical(errors, precision) <= TOLERANCE[precision]
+    return typical(errors, precision) <= TOLERANCE[precision].output

@@ -1,6 +1,8 @@
 """Keeps each finished row's cache, so that the next turn of a tool loop prefills only what was added to it."""
 
+import bisect
 import functools
+import heapq
 from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, NamedTuple
@@ -11,9 +13,9 @@ from torch import Tensor, nn
 
 from replacements._generation.cache import KEYS, has_keys, require_known_layers, window_of
 from replacements._generation.decoder_call import EMBEDDINGS, DecoderCall
-from replacements._packing.prefix_tree import Indices
+from replacements._layouts.prefix_tree import Indices
 from replacements._scoring.inputs import is_misread
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require
 
 _STATES = ("conv_states", "recurrent_states")
 _LENGTHS = ("cumulative_length", "cumulative_length_linear")
@@ -76,13 +78,14 @@ def planned(call: DecoderCall, rows: list[list[int]], kept: list[Kept], call_cos
     """`rows` are the call's tokens without padding. The kept layers need not be filled yet."""
     require_known_layers(call.cache)
     left_padded = call.attended is None or bool((call.attended[:, 1:] >= call.attended[:, :-1]).all())
-    refuse(None if left_padded else "the prompts are not padded on the left")
+    require(left_padded, "the prompts are not padded on the left")
+    kept = sorted(kept, key=lambda each: _sort_key(each.tokens))
     earlier, reusable = zip(*(_best(kept, call, number, row) for number, row in enumerate(rows)), strict=True)
     lengths = [len(row) for row in rows]
     groups = _groups(earlier, reusable, lengths, np.inf if one_call else call_cost)
     is_one_call = len(groups) == 1 and not is_misread(groups[0].columns)
-    refuse("the turn needs several calls, and ranks have to make the same" if one_call and not is_one_call else None)
-    refuse("the turn brings a new picture" if groups[0].columns > call.columns_of_text() else None)
+    require(is_one_call or not one_call, "the turn needs several calls, and ranks have to make the same")
+    require(groups[0].columns <= call.columns_of_text(), "the turn brings a new picture")
     cost = _tokens(groups) + (len(groups) - 1) * call_cost
     return Plan(list(earlier), lengths, groups, cost if groups[0].columns < call.tokens.size(1) else np.inf)
 
@@ -117,16 +120,23 @@ def prompt_embeddings(call: DecoderCall, number: int, length: int) -> Tensor | N
     return None if embeddings is None else embeddings[number, -length:]
 
 
+def _sort_key(tokens: Indices) -> bytes:
+    return tokens.astype(np.int64).tobytes()
+
+
 def _best(kept: list[Kept], call: DecoderCall, number: int, row: list[int]) -> tuple[Kept, int]:
-    """The earlier row that has the longest start in common with this one, and that length. One token has to run."""
-    tokens, embeddings = np.array(row[:-1]), prompt_embeddings(call, number, len(row))
+    """The earlier row that shares the longest prefix with this one, and that length. `kept` is sorted."""
+    tokens, embeddings = np.array(row[:-1]), prompt_embeddings(call, number, len(row))  # One token has to run.
 
     def common(other: Kept) -> int:
         length = min(len(tokens), len(other.tokens))
         differs = tokens[:length] != other.tokens[:length]
         return int(differs.argmax()) if differs.any() else length
 
-    for length, at in sorted(((common(each), at) for at, each in enumerate(kept)), reverse=True):
+    # From the row's own place in the order, the shared prefix only shrinks, in either direction.
+    place = bisect.bisect(kept, _sort_key(tokens), key=lambda each: _sort_key(each.tokens))
+    sides = (((common(kept[at]), at) for at in side) for side in (range(place - 1, -1, -1), range(place, len(kept))))
+    for length, at in heapq.merge(*sides, key=lambda pair: -pair[0]):
         prompt = kept[at].prompt
         same_pictures = prompt is None or embeddings is None or torch.equal(prompt, embeddings[: len(prompt)])
         if length and same_pictures and kept[at].can_rewind_to(length):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from replacements._generation.decoder_call import decoder_of
 from replacements._model.inspected import Inspected
-from replacements._model.memory import free_and_total
+from replacements._model.memory import free_memory
 from replacements._model.modules import Modules
-from replacements._model.swap import swapped
-from replacements._step_aside import refuse
+from replacements._model.patch import ModelPatch
+from replacements._step_aside import require
 
 _SHARE_OF_FREE_MEMORY = 1 / 2
 _SMALLEST_TO_PACK = 2**16
@@ -38,12 +38,12 @@ def cast_once(
 ) -> AbstractContextManager[None]:
     """As many of the layers as fit beside a cache that will grow to `cache_bytes`."""
     room, dtype = (
-        _SHARE_OF_FREE_MEMORY * (free_and_total(device, 1)[0] - cache_bytes),
+        _SHARE_OF_FREE_MEMORY * (free_memory(device) - cache_bytes),
         torch.get_autocast_dtype(device.type),
     )
     fitting = [layer for layer in layers if (room := room - layer.weight.numel() * dtype.itemsize) >= 0]
-    refuse(None if fitting else "there is no memory for a second copy of the weights")
-    return swapped("forward", [(layer, _Forward(layer, device.type, dtype, rows)) for layer in fitting])
+    require(fitting, "there is no memory for a second copy of the weights")
+    return ModelPatch(forwards={layer: _Forward(layer, device.type, dtype, rows) for layer in fitting}).applied()
 
 
 class _Forward:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch.utils.checkpoint
@@ -53,43 +53,16 @@ def switched_off(modules: Modules) -> AbstractContextManager[None]:
     return _changed(modules, lambda owner, checkpoint: lambda layer, *args, **kwargs: layer(*args, **kwargs))
 
 
-def switched_on(
-    layers: list[torch.nn.Module], scope: Callable[[], AbstractContextManager[None]]
-) -> AbstractContextManager[None]:
-    """Checkpoints these layers, whatever the model's mode and settings. They are recomputed within `scope()`."""
-    options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), scope())}
-    checkpoint = torch.utils.checkpoint.checkpoint
-    return swapped("forward", [(layer, functools.partial(checkpoint, layer.forward, **options)) for layer in layers])
-
-
 def non_reentrant(modules: Modules) -> AbstractContextManager[None]:
     """A reentrant checkpoint builds no graph inside a layer, and runs a backward pass of its own for each call."""
     return _changed(modules, lambda owner, checkpoint: functools.partial(checkpoint, use_reentrant=False))
 
 
-def recomputing_within(
-    modules: Modules, scope: Callable[[], AbstractContextManager[None]]
-) -> AbstractContextManager[None]:
-    """Layers checkpointed in here enter `scope()` whenever they run, so during the backward pass too."""
-    return _scoped(modules, lambda owner: scope())
-
-
-@contextmanager
-def forwards_swapped(modules: Modules, forwards: dict[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """These modules run another `forward` in here, and wherever a layer that ran in here is recomputed."""
-
-    @functools.cache
-    def inside(owner: torch.nn.Module) -> list[tuple[torch.nn.Module, Callable[..., Any]]]:
-        return [(each, forwards[each]) for each in Modules(owner).all if each in forwards]
-
-    again = _scoped(modules, lambda owner: swapped("forward", inside(owner))) if forwards else nullcontext()
-    with swapped("forward", forwards.items()), again:
-        yield
-
-
-def _scoped(
+def running_within(
     modules: Modules, scope: Callable[[torch.nn.Module], AbstractContextManager[None]]
 ) -> AbstractContextManager[None]:
+    """A layer that is checkpointed in here runs within `scope(its owner)`, and so does its recomputation."""
+
     def scoped(owner: Any, checkpoint: _Checkpoint, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
             with scope(owner):

@@ -1,21 +1,21 @@
-"""What one token costs a model, in arithmetic and in memory."""
+"""What one token costs a model in arithmetic, and what one call costs the host."""
 
 import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from replacements._distributed.sharding import whole_shape
-from replacements._model import checkpoints
 from replacements._model.inspected import Inspected
-from replacements._model.probing import embedding_gradients, probe_tokens, probing
 
-_PROBE_TOKENS = 6
-# While a layer's backward pass runs, its activations have gradients and temporaries beside them.
-_WORKING_LAYERS = 3
-# Eager attention keeps its weights, and their softmax in float32.
-_BYTES_PER_ATTENTION_WEIGHT = 12
+# The parameters times tokens that a device gets through while the host launches one layer's operators, in about 7 ms.
+# They are estimates and not timings, so that two runs choose alike. For an H100 the figure is 3e11.
+_CPU_WORK, _ACCELERATOR_WORK = 1.3e8, 1e11
+_WORK_PER_MULTIPROCESSOR = {9: 2.3e9, 10: 2.3e9}
+_WORK_PER_OTHER_MULTIPROCESSOR = 1e9
+# A layer's elementwise operators cost a token about as much as this many parameters.
+_ELEMENTWISE_WORK = 50_000
 _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 _EXPERTS_PER_TOKEN = "num_experts_per_tok", "top_k_experts"
 
@@ -54,39 +54,10 @@ def _active_parameters(model: nn.Module, config: Any) -> float:
     )
 
 
-def bytes_per_token(inspected: Inspected, device: torch.device, longest_row: int) -> float:
-    """The peak memory that each further token adds to a call, under the gradient mode that is now set."""
-    layers, heads, _ = size_of(inspected)
-    training = torch.is_grad_enabled()
-    # A pass without a gradient may have the adapters frozen, so its finding must not stand for training.
-    saved, state = inspected.findings.once(("memory", training), lambda: _measure(inspected, device))
-    layer = saved / layers + (inspected.attention == "eager") * _BYTES_PER_ATTENTION_WEIGHT * heads * longest_row
-    checkpointed = checkpoints.share_of_layers(inspected.modules)
-    kept = layers * (state + (1 - checkpointed) * layer) if training else 0
-    return kept + _WORKING_LAYERS * layer + 4 * state
-
-
-def _measure(inspected: Inspected, device: torch.device) -> tuple[float, int]:
-    """For one token: the bytes that autograd saves without checkpointing, and those of a float32 hidden state."""
-    sizes: list[int] = []
-    sharded = inspected.engine.joint_forward  # The engine then frees the gathered weights only in a backward pass.
-
-    def count(tensor: Tensor) -> Any:
-        sizes[-1] += tensor.numel() * tensor.element_size()
-        return tensor.detach() if sharded else None  # Autocast's copies of the weights would add up.
-
-    # Two equal rows against one: the weights cancel, and both reach the same experts.
-    with probing(inspected.model, device, "the probe of its memory"), checkpoints.switched_off(inspected.modules):
-        for rows in (1, 2):
-            sizes.append(0)
-            tokens = torch.tensor([probe_tokens(inspected.model, _PROBE_TOKENS)] * rows, device=device)
-            mask = torch.ones_like(tokens)
-            with (
-                embedding_gradients(inspected.model) as embeddings,
-                inspected.states_given_to(lambda states: (states.clone(),)),
-            ):
-                with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
-                    (states,), _ = inspected.model(input_ids=tokens, attention_mask=mask, use_cache=False)
-                if sharded:
-                    torch.autograd.grad(states.sum(), embeddings)
-    return max(sizes[1] - sizes[0], 0) / _PROBE_TOKENS, 4 * states.size(-1)
+def call_cost(inspected: Inspected, device: torch.device) -> float:
+    """The host's time for one call, as the number of tokens whose arithmetic takes as long."""
+    work = _CPU_WORK if device.type == "cpu" else _ACCELERATOR_WORK
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        work = gpu.multi_processor_count * _WORK_PER_MULTIPROCESSOR.get(gpu.major, _WORK_PER_OTHER_MULTIPROCESSOR)
+    return work / (size_of(inspected).parameters_per_layer + _ELEMENTWISE_WORK)

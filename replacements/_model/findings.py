@@ -2,19 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
-from torch import nn
-
-from replacements._distributed.agreement import agreed, alone, largest
-from replacements._distributed.engine import Engine, engine_of
+from replacements._distributed.agreement import agreed, is_single_process
+from replacements._distributed.engine import Engine
 from replacements._ops.out_of_memory import is_out_of_memory
 from replacements._step_aside import StepAside
 
 _Finding = TypeVar("_Finding")
-
-# A run moves between a few states: adapters on and off, training and evaluation.
-_STATES_KEPT = 32
 
 
 class _Undecided(StepAside):
@@ -43,7 +37,9 @@ class Findings:
             except StepAside as reason:
                 self._found[key] = type(reason)(str(reason))  # Without its traceback, which holds the model.
             except (MemoryError, RuntimeError) as error:
-                if not (is_out_of_memory(error) and alone()):  # Other ranks may be waiting inside the probe.
+                if not (
+                    is_out_of_memory(error) and is_single_process()
+                ):  # Other ranks may be waiting inside the probe.
                     raise
         if key not in self._found:
             raise _Undecided("a probe ran out of memory, and will run again")
@@ -51,20 +47,3 @@ class Findings:
             raise type(self._found[key])(str(self._found[key]))
         finding: _Finding = self._found[key]
         return finding
-
-
-# Kept beside the model and not on it, so that copies and checkpoints hold nothing of ours.
-_known: WeakKeyDictionary[nn.Module, dict[Hashable, Findings]] = WeakKeyDictionary()
-
-
-def findings_for(model: nn.Module, state: Hashable) -> Findings:
-    known, engine = _known.setdefault(model, {}), engine_of(model)
-    next_number = max((each.number for each in known.values()), default=-1) + 1
-    findings = known.pop(state, None) or Findings(engine, next_number)
-    if engine.joint_forward:  # A probe is then a collective call, and the model may have changed on one rank only.
-        highest, negated_lowest = largest([findings.number, -findings.number])
-        findings = findings if highest == -negated_lowest else Findings(engine, max(highest, next_number))
-    known[state] = findings
-    if len(known) > _STATES_KEPT:
-        del known[next(iter(known))]
-    return findings

@@ -2,16 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from replacements._distributed import sharding
-from replacements._model.modules import HOOKS
 from replacements._model.swap import swapped
+from replacements._model.user_code import hooks_in
 from replacements._ops.backends.base import FLOAT_DTYPES
 from replacements._step_aside import OwnLogits, StepAside
+
+
+class LogitRule(NamedTuple):
+    scale: float
+    softcap: float | None
+
+    def apply(self, products: Tensor) -> Tensor:
+        scaled = products * self.scale
+        return scaled if self.softcap is None else self.softcap * torch.tanh(scaled / self.softcap)
+
+
+class FusedHead(NamedTuple):
+    linear: nn.Linear
+    rule: LogitRule
 
 
 def plain_head(model: Any) -> nn.Linear:
@@ -25,7 +39,7 @@ def plain_head(model: Any) -> nn.Linear:
     if not isinstance(head, nn.Linear) or sharding.own_type(head) is not nn.Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise OwnLogits(f"the model's head is a {kind}, not a plain linear layer")
-    if any(sharding.has_foreign_hooks(getattr(head, hooks)) for hooks in HOOKS):
+    if hooks_in([head]):
         raise OwnLogits("the model's head has hooks")
     forward = getattr(head, _forward_name(head))
     if getattr(forward, "__func__", None) is not nn.Linear.forward and not runs_in_float32(head):
@@ -38,7 +52,7 @@ def plain_head(model: Any) -> nn.Linear:
 
 
 def _is_intercepted(wrapper: Any) -> bool:
-    return "forward" in vars(wrapper) or any(sharding.has_foreign_hooks(getattr(wrapper, hooks)) for hooks in HOOKS)
+    return "forward" in vars(wrapper) or bool(hooks_in([wrapper]))
 
 
 def _running_copy(wrapper: Any) -> Any:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from replacements._model.probing import forked_random_streams
+from replacements._model.random_streams import forked_random_streams
 from replacements._model.tracing import Substituting
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require
 
 _OPTIONS = {
     # One layer has few kernels. A pool of workers would take longer to start, and outlive the compilation.
@@ -65,7 +65,7 @@ class Kernel:
         # The graph serves other layers too, so it may hold no tensor but a literal.
         readers = (user for node in graph.graph.find_nodes(op="get_attr") for user in node.users)
         holds_a_weight = any(each.target is not torch.ops.aten.lift_fresh_copy.default for each in readers)
-        refuse("it uses a weight in a way that cannot be traced" if holds_a_weight else None)
+        require(not holds_a_weight, "it uses a weight in a way that cannot be traced")
         for node in graph.graph.find_nodes(op="placeholder"):
             del node.meta["val"]  # Inductor would take it for an exported graph, and lose the sizes.
         return graph
@@ -99,7 +99,7 @@ class Kernel:
     def size_arguments(self, sizes: list[int]) -> list[Any]:
         """Raises StepAside if the layer's code, or inductor, has assumed something else of these sizes."""
         holds = self._guards is None or self._shapes.evaluate_guards_expression(self._guards, sizes)
-        refuse(None if holds else "its code takes another path at some sizes")
+        require(holds, "its code takes another path at some sizes")
         # The C++ wrapper would make a tensor of each in every call.
         return [torch.tensor(each, device="cpu") for each in sizes] if self.has_cpp_wrapper else sizes
 

@@ -11,35 +11,41 @@ from replacements._step_aside import StepAside
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def free_and_total(device: torch.device, processes: int) -> tuple[int, int]:
+def free_memory(device: torch.device, processes: int = 1) -> int:
     """In bytes. `processes` share the host's memory, and each has an accelerator of its own."""
     if device.type == "cpu":
         return _of_host(processes)
     backend = torch.get_device_module(device)
     if device.type == "mps":  # It shares the host's memory, and may take only a part of it.
         total, used = backend.recommended_max_memory(), backend.current_allocated_memory()
-        cached = backend.driver_allocated_memory() - used
-        return min(total - used, _of_host(processes)[0] + cached), total
+        cached = int(backend.driver_allocated_memory() - used)
+        return min(int(total - used), _of_host(processes) + cached)
     if hasattr(backend, "mem_get_info"):
         with suppress(RuntimeError):  # Some of Intel's GPUs cannot tell.
             free, total = backend.mem_get_info(device)
-            return free + backend.memory_reserved(device) - backend.memory_allocated(device), total
+            # `set_per_process_memory_fraction` caps what the allocator may hold.
+            share = getattr(backend, "get_per_process_memory_fraction", lambda device: 1)(device)
+            usable = min(free + backend.memory_reserved(device), int(share * total))
+            return int(usable - backend.memory_allocated(device))
     if not (hasattr(backend, "get_device_properties") and hasattr(backend, "memory_allocated")):
         raise StepAside(f"torch does not tell how much memory {device} has left. Set PATCHER_MAX_TOKENS")
     total = backend.get_device_properties(device).total_memory
-    return total - backend.memory_allocated(device), total
+    return int(total - backend.memory_allocated(device))
 
 
-def _of_host(processes: int) -> tuple[int, int]:
+def _of_host(processes: int) -> int:
     import psutil  # accelerate, and so TRL, requires it.
 
-    host = psutil.virtual_memory()
-    free = host.available
+    free: int = psutil.virtual_memory().available
     limit = _CGROUP / "memory.max"
     if limit.exists() and (allowed := limit.read_text().strip()).isdigit():  # A container is killed at its limit.
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
         free = min(free, int(allowed) - int(used))
-    return free // processes, host.total // processes
+    free //= processes
+    process = psutil.Process()
+    if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:  # `ulimit -v`
+        free = min(free, address_space - process.memory_info().vms)
+    return free
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """One walk over a model's modules. With LoRA there are thousands, and each further walk would cost milliseconds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,6 @@ from replacements._distributed.sharding import ZERO_ATTRIBUTES
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 ADAPTER_SWITCH = "_disable_adapters"  # peft's, on each layer that it wraps.
-LIBRARIES = {"accelerate", "deepspeed", "peft", "replacements", "torch", "transformers", "trl"}
 _NOT_ITS_OWN = frozenset(vars(nn.Module())) | ZERO_ATTRIBUTES
 # Nine in ten of a LoRA model's modules. Their own attributes are sizes and keys.
 _PLAIN = {nn.Identity, nn.Linear, nn.ModuleDict, nn.ModuleList, nn.ParameterDict}
@@ -28,6 +27,10 @@ class Modules:
         self._having: dict[str, list[Any]] = {}
 
     @cached_property
+    def classes(self) -> list[type]:
+        return list(dict.fromkeys(map(type, self.all)))
+
+    @cached_property
     def attribute_names(self) -> set[str]:
         return set().union(*map(vars, self.all))
 
@@ -38,13 +41,18 @@ class Modules:
         return self._having.get(name, [])
 
     def of_class(self, matches: Callable[[type], bool]) -> list[Any]:
-        kinds = set(filter(matches, set(map(type, self.all))))
+        kinds = set(filter(matches, self.classes))
         return [module for module in self.all if type(module) in kinds] if kinds else []
 
     @cached_property
     def trained_parameters(self) -> list[nn.Parameter]:
         parameters = (each for module in self.all if module._parameters for each in module._parameters.values())
         return list(dict.fromkeys(each for each in parameters if each is not None and each.requires_grad))
+
+
+def without_adapters(model: Any) -> nn.Module:
+    base: nn.Module = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return base
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
@@ -59,15 +67,3 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     if type(module) in _PLAIN and "forward" not in state:
         return {}
     return {name: state[name] for name in state.keys() - _NOT_ITS_OWN}
-
-
-def users_hooks_on(module: nn.Module) -> list[tuple[str, Callable[..., Any]]]:
-    """Each with its kind. One that reads an embedding's token ids is there to count them, and is left out."""
-    kinds = (kind for kind in HOOKS if kind != "_forward_pre_hooks" or not isinstance(module, nn.Embedding))
-    return [(kind, hook) for kind in kinds for hook in user_hooks(getattr(module, kind))]
-
-
-def user_hooks(hooks: Mapping[int, Callable[..., Any]]) -> list[Callable[..., Any]]:
-    """Without those that the libraries and we attach."""
-    owners = ((hook, str(getattr(getattr(hook, "func", hook), "__module__", ""))) for hook in hooks.values())
-    return [hook for hook, owner in owners if owner.partition(".")[0] not in LIBRARIES]

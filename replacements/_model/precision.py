@@ -1,7 +1,11 @@
 """The coarsest floating-point format that a model computes in."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from replacements._model.modules import Modules
 
@@ -24,6 +28,18 @@ def precision_of(modules: Modules, activations: Tensor) -> torch.dtype:
     if kind != "cpu" and _float32_is_reduced():
         dtypes.add(torch.float16)  # TF32 has as many digits.
     return max(dtypes.intersection(_FINEST_FIRST), key=_FINEST_FIRST.index)
+
+
+@contextmanager
+def noting_precision(model: Any, modules: Modules) -> Iterator[Callable[[], torch.dtype]]:
+    """Gives a function that tells the precision of a call that was made in here."""
+    found: list[torch.dtype] = []
+
+    def note(module: nn.Module, arguments: Any, embeddings: Tensor) -> None:
+        found[:] = found or [precision_of(modules, embeddings)]  # Only in here is the engine's autocast on.
+
+    with model.get_input_embeddings().register_forward_hook(note):
+        yield lambda: found[0] if found else precision_of(modules, torch.empty(0))
 
 
 def _float32_is_reduced() -> bool:

@@ -1,15 +1,14 @@
-"""Changes to a model that are undone on the way out, whatever happens."""
+"""Changes to attributes that are undone on the way out, whatever happens."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
-import torch
 from torch import nn
 
-from replacements._model.modules import ADAPTER_SWITCH, Modules
+from replacements._model.modules import Modules
 
 _ABSENT = object()
 _ROUTER_LOSS = "load_balancing_loss_func"
@@ -53,22 +52,6 @@ class Snapshot:
                     undo.callback(parameter.requires_grad_, not trains)
                     parameter.requires_grad_(trains)
             yield
-
-
-def as_it_is_now(modules: Modules, device: torch.device) -> Callable[[], AbstractContextManager[object]]:
-    """Gives a scope with the present mode, adapters and autocast, for a call that is made later."""
-    names = ("training", ADAPTER_SWITCH, "_active_adapter")
-    values = {name: [(module, vars(module)[name]) for module in modules.having(name)] for name in names}
-    autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-
-    @contextmanager
-    def scope() -> Iterator[None]:
-        with ExitStack() as stack, torch.autocast(*autocast):
-            for name, pairs in values.items():
-                stack.enter_context(swapped(name, pairs))
-            yield
-
-    return scope
 
 
 def without_rotary_offsets(modules: Modules) -> AbstractContextManager[None]:

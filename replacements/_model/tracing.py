@@ -4,7 +4,6 @@ A trace has every torch call with its constants, so whatever tells two layers ap
 a missing rotary, a quantization state. Tensors are only numbered, whether they are arguments, weights or the cache.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,11 +17,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replacements._model.modules import LIBRARIES, Modules
+from replacements._model.modules import Modules
+from replacements._model.origin import HUB_KERNELS, package_in, package_of
+from replacements._model.patch import ModelPatch
 from replacements._model.swap import swapped
-from replacements._step_aside import refuse
+from replacements._model.user_code import class_forward, hooks_in
+from replacements._step_aside import StepAside, require
 
-_KNOWN_CODE = LIBRARIES | {"bitsandbytes", "kernels", "liger_kernel"}
+_TRACEABLE = {"replacements", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed"}
+_TRACEABLE |= {"bitsandbytes", "liger_kernel", HUB_KERNELS}
 _HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "data_ptr"}
 _SEQUENCES = (tuple, list)
 _HUB_KERNEL, _HUB_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
@@ -47,7 +50,7 @@ class Trace(NamedTuple):
 
     def as_function(self) -> Callable[[list[Tensor]], Any]:
         """Makes the same calls on other inputs of the same shapes, without the modules' Python between them."""
-        refuse("it switches autocast" if len(self.autocast) > 1 else None)
+        require(len(self.autocast) == 1, "it switches autocast")
         names = {f"c{number}": value for number, value in enumerate(self.constants.values())}
         exec("\n    ".join(["def layer(inputs):", f"[{', '.join(self.inputs)}] = inputs", *self.lines]), names)
         function: Callable[[list[Tensor]], Any] = names.pop("layer")
@@ -106,7 +109,7 @@ class _Source:
             return
         if name in _HOST_READS or (name == "where" and len(args) + len(kwargs) == 1):
             self._objection = f"it hands a tensor to the host or to a kernel of its own, with {name}"
-        elif (package := _package(caller)) not in _KNOWN_CODE:
+        elif (package := package_in(caller)) not in _TRACEABLE:
             self._objection = f"it runs code from {package}"
         arguments = [*map(self._text, args), *[f"{key}={self._text(value)}" for key, value in kwargs.items()]]
         if not (result is None or isinstance(result, Tensor) or any(each is not None for each in new)):
@@ -181,33 +184,22 @@ def require_known_code(modules: list[nn.Module]) -> None:
     kinds = {type(each) for each in modules}
     replaced = [each for each in modules if "forward" in vars(each) and _HUB_KERNEL not in vars(each)]
     forwards = [getattr(each, name, each.forward) for each in replaced for name in ("forward", "_old_forward")]
-    packages = {kind.__module__.partition(".")[0] for kind in kinds}
-    packages.update(map(_package_of, [*forwards, *(kind.forward for kind in kinds)]))
-    unknown = packages - _KNOWN_CODE
-    refuse(f"it runs code from {min(unknown)}" if unknown else None)
-
-
-def _package_of(function: Any) -> str:
-    """`__module__` would not tell: a wrapper copies it."""
-    function = function.func if isinstance(function, functools.partial) else function
-    return _package(getattr(function, "__globals__", {"__name__": type(function).__module__}))
-
-
-def _package(names: Mapping[str, Any]) -> str:
-    return str(names.get("__name__")).partition(".")[0]
+    code = [*kinds, *forwards, *filter(None, map(class_forward, kinds)), *(hook for _, _, hook in hooks_in(modules))]
+    if unknown := set(map(package_of, code)) - _TRACEABLE:
+        raise StepAside(f"it runs code from {min(unknown)}")
 
 
 @contextmanager
 def traceable(modules: Modules) -> Iterator[None]:
     """In here the libraries take their PyTorch code. A kernel from the Hub or from fla is opaque to a tracer."""
-    own_forwards = [(each, MethodType(type(each).forward, each)) for each in modules.having(_HUB_KERNEL)]
+    own_forwards = {each: MethodType(type(each).forward, each) for each in modules.having(_HUB_KERNEL)}
     own_functions = [
         (each, {name: type(function)() for name, function in vars(each)[_HUB_FUNCTIONS].items()})
         for each in modules.having(_HUB_FUNCTIONS)
         if any("forward" in vars(function) for function in vars(each)[_HUB_FUNCTIONS].values())
     ]
     with ExitStack() as undo:
-        undo.enter_context(swapped("forward", own_forwards))
+        undo.enter_context(ModelPatch(forwards=own_forwards).applied())
         undo.enter_context(swapped(_HUB_FUNCTIONS, own_functions))
         undo.enter_context(swapped("_is_compiling_flag", [(torch.compiler, True)]))
         if hub := sys.modules.get("transformers.integrations.hub_kernels"):

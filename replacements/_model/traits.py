@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from replacements._distributed.sharding import gathers_separately
-from replacements._model.modules import Modules, user_hooks
+from replacements._model.modules import Modules
 
 
 class Traits(NamedTuple):
-    why_batch_stays: str | None
+    why_stock_layout: str | None
     """Why the update is TRL's only if the model sees the very batch that TRL padded."""
     rotary_limit: float
     """From this padded width, a row's scores depend on the longest row beside it."""
@@ -19,7 +19,7 @@ class Traits(NamedTuple):
     """From this many packed tokens, a token's score depends on its index among them."""
 
     def depends_on_padding(self, width: int) -> str | None:
-        return self.why_batch_stays or self.depends_on_longest_row(width)
+        return self.why_stock_layout or self.depends_on_longest_row(width)
 
     def depends_on_longest_row(self, width: int) -> str | None:
         reason = f"the model's rotary frequencies follow the batch's longest row, from {self.rotary_limit} tokens"
@@ -40,7 +40,7 @@ def read_traits(modules: Modules) -> Traits:
             rotary_limits += [rotary.config.max_position_embeddings, *(original if "longrope" in kinds else [])]
         index_limits += original if _values_of("llama_4_scaling_beta", settings) else []
     index_limits += [each.floor_scale for each in modules.having("floor_scale") if each.attn_temperature_tuning]
-    return Traits(_why_batch_stays(modules), min(rotary_limits), min(index_limits))
+    return Traits(_why_stock_layout(modules), min(rotary_limits), min(index_limits))
 
 
 def _values_of(name: str, settings: dict[str, Any]) -> list[Any]:
@@ -67,7 +67,7 @@ def has_activated_lora(model: nn.Module) -> bool:
     return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
 
 
-def _why_batch_stays(modules: Modules) -> str | None:
+def _why_stock_layout(modules: Modules) -> str | None:
     if learns_a_prompt(modules):
         return "prompt learning puts its own tokens in front of the padding"
     if modules.having("neftune_noise_alpha"):
@@ -80,10 +80,3 @@ def _why_batch_stays(modules: Modules) -> str | None:
             if gathers_separately(experts):
                 return "each expert's weights are gathered only when a token reaches it"
     return None
-
-
-def has_user_hooks(modules: Modules) -> bool:
-    """Those on embeddings do not count: they are there to count tokens."""
-    hooked = [module for module in modules.all if module._forward_hooks or module._forward_pre_hooks]  # Few are.
-    others = (module for module in hooked if not isinstance(module, nn.Embedding))
-    return any(user_hooks(module._forward_hooks) or user_hooks(module._forward_pre_hooks) for module in others)

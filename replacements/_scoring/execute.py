@@ -1,23 +1,27 @@
 """Makes the model calls that the scheduler plans, and puts their scores back into TRL's shape."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from replacements._distributed.agreement import largest
+from replacements._distributed.agreement import all_reduce_max
+from replacements._layouts.attention import KVCache
+from replacements._layouts.gather import Gather
+from replacements._layouts.prefix_tree import Indices, PrefixTree
+from replacements._layouts.towers import each_picture_once
 from replacements._model import checkpoints
 from replacements._model.memory import keep_freed_host_memory
-from replacements._packing.attention import KVCache
-from replacements._packing.prefix_tree import Indices, PrefixTree
-from replacements._packing.towers import each_picture_once
+from replacements._model.patch import ModelPatch
 from replacements._scoring import inputs, schedule
-from replacements._scoring.features import Plan
+from replacements._scoring.deferred import deferred
 from replacements._scoring.inputs import ModelInputs
 from replacements._scoring.model_call import Outputs, call_model
+from replacements._scoring.plan import Plan
 from replacements._scoring.request import Batch, Request, Scored
 from replacements._scoring.router_loss import router_losses
 from replacements._scoring.schedule import Call, Row
@@ -31,14 +35,14 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
         keep_freed_host_memory()
     # Under batch invariance many calls meet in one backward pass, and a cached prompt needs its graph.
     with checkpoints.non_reentrant(request.inspected.modules) if plan.policy.batch_invariant else nullcontext():
-        made = [each for rows in chunks for each in _run(request, plan, schedule.calls(rows, plan.policy, largest))]
+        made = [
+            each for rows in chunks for each in _run(request, plan, schedule.calls(rows, plan.policy, all_reduce_max))
+        ]
 
     trained = {row.number for call, _, _ in made if call.gradient for row in call.rows}
-    without_graph = [not row.trains and row.number not in trained for row in plan.rows]
+    skipped = sum(not row.trains and row.number not in trained for row in plan.rows)
     tokens = sum(given.distinct or given.tensors["input_ids"].numel() for _, given, _ in made)
-    work = Counter(
-        tokens=tokens, calls=len(made), skipped=sum(without_graph), sampled=sum(len(row.tokens) for row in plan.sampled)
-    )
+    work = Counter(tokens=tokens, calls=len(made), skipped=skipped)
     if plan.policy.layout == "shared":
         work["shared"] = max(sum(len(row.tokens) for row in plan.rows) - tokens, 0)
     if not isinstance(request.inspected.head, str):
@@ -46,20 +50,17 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
     # A prefill's gradient comes through its cache. DDP also expects one at the output of the call that it saw.
     scoring = [each for each in made if not each[0].prefill or request.needs_backward]
     scores = [(given.destinations, outputs.logprobs, outputs.entropy) for _, given, outputs in scoring]
-    if request.samples and plan.sampled:
-        batch = request.batch
-        scores.append(request.samples.scores_of(plan.sampled, batch.completion_width, batch.input_ids.device))
     destinations = [each[0] for each in scores]
     logprobs, entropy = (_spread(request.batch, destinations, [each[at] for each in scores]) for at in (1, 2))
-    noisy = request.inspected.has_dropout
+    is_stocks_batch = plan.why_not_regrouped or plan.keep_padding
     if request.ranks_entropies and not (
-        plan.why_rows_stay or plan.keep_padding or plan.policy.batch_invariant or noisy
+        is_stocks_batch or plan.policy.batch_invariant or request.inspected.has_dropout
     ):
         entropy = _tied(entropy, plan.rows)
     if plan.policy.gradient and not request.needs_backward and not logprobs.requires_grad:
         logprobs.requires_grad_()  # The trainer still calls `backward` on its loss.
     losses = _router_losses(request, plan, made) if request.with_router_loss else None
-    return Scored(logprobs, entropy, losses, work, [not row.trains for row in plan.rows], without_graph)
+    return Scored(logprobs, entropy, losses, work)
 
 
 def _run(request: Request, plan: Plan, calls: list[Call]) -> list[_Made]:
@@ -76,15 +77,24 @@ def _run(request: Request, plan: Plan, calls: list[Call]) -> list[_Made]:
             given = _on_rows(request, plan, call)
         # One call for each backward pass goes through DDP, so ranks with other rows still make the same collectives.
         through_engine = call is first_to_train or request.inspected.engine.joint_backward
-        with torch.set_grad_enabled(call.gradient):
-            outputs = call_model(request, given, through_engine=through_engine)
-        # The scope would keep its KV cache, and the tensors a copy of the pictures.
-        made.append(
-            (call, given._replace(scope=nullcontext(), tensors={"input_ids": given.tensors["input_ids"]}), outputs)
-        )
+        if plan.policy.gradient and not call.gradient and request.on_idle_gradient:
+            outputs = _with_deferred_backward(request, given, partial(request.on_idle_gradient, len(call.rows)))
+        else:
+            with torch.set_grad_enabled(call.gradient):
+                outputs = call_model(request, given, through_engine=through_engine)
+        # The patch would keep its KV cache, and the tensors a copy of the pictures.
+        kept = given._replace(patch=ModelPatch(), tensors={"input_ids": given.tensors["input_ids"]})
+        made.append((call, kept, outputs))
         if plan.policy.gradient and not call.gradient:
             torch.clear_autocast_cache()  # See `with_gradient`.
     return made
+
+
+def _with_deferred_backward(request: Request, given: ModelInputs, on_gradient: Callable[[], None]) -> Outputs:
+    with checkpoints.non_reentrant(request.inspected.modules):
+        outputs = call_model(request, given, through_engine=False)
+    logprobs, entropy = deferred((outputs.logprobs, outputs.entropy), on_gradient)
+    return outputs._replace(logprobs=logprobs, entropy=entropy)
 
 
 def _on_rows(request: Request, plan: Plan, call: Call) -> ModelInputs:
@@ -95,7 +105,7 @@ def _on_rows(request: Request, plan: Plan, call: Call) -> ModelInputs:
     if "pixel_values" in given.tensors:
         request.pictures.have_trained |= call.gradient
         once = each_picture_once(request.inspected, plan.towers, request.pictures)
-        given = given._replace(scope=inputs.both(given.scope, once))
+        given = given._replace(patch=given.patch + once)
     return given
 
 
@@ -115,7 +125,7 @@ def _tied(entropy: Tensor, rows: list[Row]) -> Tensor:
     for row in rows:
         sources[row.number, : len(row.targets)] = paths[row.number][row.prompt_length - 1 :][: len(row.targets)]
     _, first, inverse = np.unique(sources, return_index=True, return_inverse=True)
-    return entropy.take(torch.as_tensor(first[inverse], device=entropy.device)).view_as(entropy)
+    return Gather(first[inverse].ravel(), entropy.numel(), entropy.device)(entropy.flatten()).view_as(entropy)
 
 
 def _router_losses(request: Request, plan: Plan, made: list[_Made]) -> Tensor:

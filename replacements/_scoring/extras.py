@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.agreement import agreed, on_every_rank
-from replacements._model.inspected import Inspected
-from replacements._model.noise import TOKEN_TYPES
-from replacements._model.probing import probe_tokens, probing
+from replacements._model.inspected import TOKEN_TYPES, Inspected
+from replacements._probes.token_types import ignores_zeros
 from replacements._step_aside import StepAside
 
 IMAGE_TENSORS: tuple[str, ...] = ("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask")
@@ -64,7 +63,7 @@ def read_extras(inspected: Inspected, input_ids: Tensor, optional: dict[str, Any
     found = token_types, images, _ = agreed(inspected.engine, lambda: _checked(input_ids, optional))
     only_text = not images and not any(types.any() for types in token_types.values())
     worth_a_probe = on_every_rank(inspected.engine, bool(token_types) and only_text)
-    if worth_a_probe and _ignores_zeros(inspected, tuple(token_types), input_ids.device):
+    if worth_a_probe and ignores_zeros(inspected, tuple(token_types), input_ids.device):
         return NO_EXTRAS
     return found
 
@@ -125,27 +124,3 @@ def _pixel_counts(given: dict[str, Tensor], images: list[int], tiles: list[int] 
     if tiles is not None and "image_position_ids" not in given:
         return tiles
     return images if len(pixels) == sum(images) and not _has_padded_rows(given) else [1] * len(images)
-
-
-def _ignores_zeros(inspected: Inspected, names: tuple[str, ...], device: torch.device) -> bool:
-    """Whether token types of 0 are as good as none. GPT-2 embeds them, and PaliGemma lets such tokens look ahead."""
-    model = inspected.model
-
-    def logits(types: tuple[str, ...]) -> Tensor:
-        # Some models insist on token types only in training. Both calls draw the same dropout.
-        with probing(model, device, "the probe of token types", keep_mode=True):
-            tokens = torch.tensor([probe_tokens(model, 8)], device=device)
-            zeros = {name: torch.zeros_like(tokens) for name in types}
-            result: Tensor = model(
-                input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **zeros
-            ).logits
-            return result
-
-    def probe() -> bool:
-        try:
-            without = logits(())
-        except StepAside:
-            return False
-        return torch.allclose(logits(names), without, rtol=1e-5, atol=1e-5)
-
-    return inspected.findings.once(("token types", names), probe)

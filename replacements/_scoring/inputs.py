@@ -1,7 +1,6 @@
 """Builds the inputs of one model call: a packed row, or a padded batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -10,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from replacements._distributed.ulysses import Split
-from replacements._model import checkpoints
-from replacements._model.inspected import Inspected
-from replacements._model.scopes import call_scope
-from replacements._packing import routes
-from replacements._packing.attention import KVCache, packed_attention
-from replacements._packing.prefix_tree import Indices, PrefixTree
-from replacements._packing.routes import Route
-from replacements._packing.rows import Rows
+from replacements._layouts import routes
+from replacements._layouts.attention import KVCache, packed_attention
+from replacements._layouts.prefix_tree import Indices, PrefixTree
+from replacements._layouts.routes import Route
+from replacements._layouts.rows import Rows
+from replacements._model.patch import ModelPatch, cudnn_attention_off
 from replacements._scoring.request import Request
 from replacements._scoring.schedule import Call
 
@@ -32,7 +29,7 @@ class ModelInputs(NamedTuple):
     targets: Tensor
     destinations: Tensor
     """Indices into the flattened [batch, completion] result."""
-    scope: AbstractContextManager[None] = nullcontext()
+    patch: ModelPatch = ModelPatch()
     split: Split | None = None
     """Set if this rank is to run only its slice."""
     paths: Mapping[int, Sequence[Indices]] = MappingProxyType({})
@@ -62,11 +59,11 @@ def packed(request: Request, call: Call, route: Route, cache: KVCache, *, share:
     split = Split(request.group, len(tree.tokens)) if request.group else None
     if route.mixers:
         prompt_lengths = [row.prompt_length for row in call.rows] if call.moves else None
-        scope = routes.on_tree(inspected, tree, routes.forwards_on_tree(inspected, route, tree, device, prompt_lengths))
+        patch = routes.on_tree(inspected, tree, routes.forwards_on_tree(inspected, route, tree, device, prompt_lengths))
     else:
-        scope = packed_attention(inspected, tree, cache if call.prefill or call.cached else None, split)
+        patch = packed_attention(inspected, tree, cache if call.prefill or call.cached else None, split)
     tensors, rows = routes.tree_inputs(inspected, tree, device), torch.zeros_like(positions)
-    return ModelInputs(tensors, rows, positions, targets, destinations, scope, split, _paths(request, tree))
+    return ModelInputs(tensors, rows, positions, targets, destinations, patch, split, _paths(request, tree))
 
 
 def on_distinct_tokens(request: Request, call: Call, route: Route, given: ModelInputs, *, share: bool) -> ModelInputs:
@@ -76,14 +73,8 @@ def on_distinct_tokens(request: Request, call: Call, route: Route, given: ModelI
         return given
     rows = Rows(tree, ids.device, ids.size(1))
     forwards = routes.forwards_on_rows(request.inspected, route, rows, has_pictures="pixel_values" in given.tensors)
-    scope = both(given.scope, checkpoints.forwards_swapped(request.inspected.modules, forwards))
-    return given._replace(scope=scope, paths={**given.paths, **_paths(request, tree)}, distinct=len(tree.tokens))
-
-
-@contextmanager
-def both(outer: AbstractContextManager[None], inner: AbstractContextManager[None]) -> Iterator[None]:
-    with outer, inner:
-        yield
+    patch = given.patch + ModelPatch(forwards=forwards)
+    return given._replace(patch=patch, paths={**given.paths, **_paths(request, tree)}, distinct=len(tree.tokens))
 
 
 def _paths(request: Request, tree: PrefixTree) -> dict[int, list[Indices]]:
@@ -93,7 +84,7 @@ def _paths(request: Request, tree: PrefixTree) -> dict[int, list[Indices]]:
 def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoid_cudnn: bool) -> ModelInputs:
     """Scores the attended completion tokens of these rows, and the padded ones too if they count.
 
-    Unless it has to stay, padding moves to the right and is cut to the longest row. TRL passes no position ids,
+    Unless it has to stay, padding moves to the right, and what is not scored is cut. TRL passes no position ids,
     so padding on the left would shift a model with absolute positions.
     """
     batch = request.batch
@@ -109,7 +100,7 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
     if not keep_padding:
         shift = (attended.cumsum(1) == 0).sum(1).clamp(max=prompt_width - 1)
         ends = (attended * torch.arange(1, width + 1, device=rows.device)).amax(1)
-        length = _safe_width(request, max(int((ends - shift).max()), 1))
+        length = width if request.why_padding_counts else _safe_width(request, max(int((ends - shift).max()), 1))
     order = (torch.arange(min(length, width), device=rows.device) + shift.unsqueeze(1)) % width
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
     inputs |= {name: types[rows] for name, types in batch.extras.token_types.items()}
@@ -120,8 +111,8 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
     positions = prompt_width - 1 + column - shift[row] - length
     # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.
     repeats = len(numbers) == batch.batch_size and batch.width_multiple > 1
-    scope = _without_plans(request.inspected) if may_avoid_cudnn and not repeats else nullcontext()
-    given = ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, scope)
+    patch = ModelPatch(settings=(cudnn_attention_off,) if may_avoid_cudnn and not repeats else ())
+    given = ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, patch)
     if not request.with_router_loss:
         return given
     masks = inputs["attention_mask"].cpu().numpy()
@@ -137,9 +128,3 @@ def _safe_width(request: Request, longest: int) -> int:
 def is_misread(width: int) -> bool:
     """Before torch 2.14.1, the memory-efficient kernel misreads the mask of 32n + 1 tokens, given one key head."""
     return width > 1 and width % 32 == 1
-
-
-@contextmanager
-def _without_plans(inspected: Inspected) -> Iterator[None]:
-    with call_scope(), checkpoints.recomputing_within(inspected.modules, call_scope):
-        yield

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from replacements._model.probing import probe_tokens, probing, with_gradient
 from replacements._ops.backends import choice
 from replacements._ops.head import products
+from replacements._probes.harness import probe_tokens, probing, with_gradient
 from replacements._scoring.execute import execute
-from replacements._scoring.features import Plan
+from replacements._scoring.plan import Plan
 from replacements._scoring.request import Batch, Request
 from replacements._scoring.schedule import Row
 from replacements._step_aside import StepAside
@@ -17,8 +17,6 @@ def require_invariance(request: Request, plan: Plan) -> None:
     """Raises StepAside unless a row gets the same bits alone without a gradient, and in company with one."""
     model, device = request.inspected.model, request.batch.input_ids.device
     backend = choice.backend_for(device)
-    if not backend.batch_invariant:
-        raise StepAside(f"the {backend.name} back end is not batch invariant")
 
     def last_row(ids: Tensor, mask: Tensor, width: int) -> Tensor:
         sequences = [tuple(row[keep != 0].tolist()) for row, keep in zip(ids, mask, strict=True)]

@@ -1,6 +1,5 @@
 """One forward call of the model, which scores chosen positions."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,9 +8,10 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.ulysses import Split
-from replacements._model.head import head_replaced, runs_in_float32, vocabulary_of
-from replacements._model.inspected import FusedHead, takes
+from replacements._model.head import FusedHead, head_replaced, runs_in_float32, vocabulary_of
+from replacements._model.inspected import takes
 from replacements._model.own_head import OwnHead
+from replacements._model.patch import Forward, ModelPatch
 from replacements._model.swap import without_own_router_loss, without_rotary_offsets
 from replacements._ops.head.api import IGNORED_TARGET, check_targets, checked_activation
 from replacements._ops.head.function import score_tokens
@@ -28,16 +28,14 @@ class Outputs(NamedTuple):
     router_logits: tuple[Tensor, ...]
 
 
-_Forward = Callable[..., Any]
-
-
 def call_model(request: Request, inputs: ModelInputs, *, through_engine: bool) -> Outputs:
     if inputs.split is not None:
         return _own_slice(request, inputs, inputs.split, through_engine)
     inspected, head = request.inspected, request.inspected.head
     options = {"use_cache": False} | ({"output_router_logits": True} if request.with_router_loss else {})
     forward = partial(inspected.wrapped if through_engine else inspected.model, **inputs.tensors, **options)
-    with inputs.scope, without_rotary_offsets(inspected.modules), without_own_router_loss(inspected.modules):
+    changes = partial(without_rotary_offsets, inspected.modules), partial(without_own_router_loss, inspected.modules)
+    with (inputs.patch + ModelPatch(changes=changes)).applied(inspected.modules if torch.is_grad_enabled() else None):
         if isinstance(head, FusedHead):
             scores, router_logits = _fused(request, inputs, forward, head)
         elif isinstance(head, OwnHead):
@@ -53,13 +51,13 @@ def _own_slice(request: Request, whole: ModelInputs, split: Split, through_engin
     in_slice = whole.positions + split.total - split.start
     own = ((in_slice >= 0) & (in_slice < split.length)).nonzero().squeeze(1)
     scored = whole.rows[own], in_slice[own] - split.length, whole.targets[own], whole.destinations[own]
-    inputs = ModelInputs(split.own_slice(whole.tensors), *scored, whole.scope)
+    inputs = ModelInputs(split.own_slice(whole.tensors), *scored, whole.patch)
     part = call_model(request, inputs, through_engine=through_engine)
     logprobs, entropy = (split.summed(each.new_zeros(len(in_slice)).index_copy(0, own, each)) for each in part[:2])
     return Outputs(logprobs, entropy, tuple(map(split.joined, part.router_logits)))
 
 
-def _fused(request: Request, inputs: ModelInputs, forward: _Forward, head: FusedHead) -> Any:
+def _fused(request: Request, inputs: ModelInputs, forward: Forward, head: FusedHead) -> Any:
     linear, rule = head
     check_targets(inputs.targets, vocabulary_of(linear))
     activation = checked_activation(rule.scale, rule.softcap, request.temperature)
@@ -82,7 +80,7 @@ def _fused(request: Request, inputs: ModelInputs, forward: _Forward, head: Fused
         return forward()
 
 
-def _own_chunks(request: Request, inputs: ModelInputs, forward: _Forward, head: OwnHead) -> Any:
+def _own_chunks(request: Request, inputs: ModelInputs, forward: Forward, head: OwnHead) -> Any:
     count = len(inputs.targets)
 
     def score(hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +94,7 @@ def _own_chunks(request: Request, inputs: ModelInputs, forward: _Forward, head: 
         return forward()
 
 
-def _own_logits(request: Request, inputs: ModelInputs, forward: _Forward) -> Any:
+def _own_logits(request: Request, inputs: ModelInputs, forward: Forward) -> Any:
     needed = -int(inputs.positions.min()) if len(inputs.positions) else 1
     output = forward(**{"logits_to_keep": needed} if takes(request.inspected.model, "logits_to_keep") else {})
     logits = output.logits

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from replacements._distributed.agreement import largest
-from replacements._packing import tower_probe
-from replacements._packing.content import contents
+from replacements._distributed.agreement import all_reduce_max
+from replacements._model.content import contents
+from replacements._probes import towers
 from replacements._scoring.request import Batch, Request
 from replacements._scoring.schedule import Row
-from replacements._step_aside import StepAside, refuse
+from replacements._step_aside import StepAside, require
 
 # A merged call's pixels are copied when its rows are taken, when it is made, and twice by the model.
 _COPIES_OF_PIXELS = 4
@@ -21,7 +21,7 @@ def towers_of(request: Request) -> tuple[int, ...]:
     inspected, batch = request.inspected, request.batch
     counts = batch.extras.pixels() or [0]
     sharded = inspected.findings.engine.joint_forward
-    if sharded and tower_probe.candidates(inspected) and all(largest([any(counts), not all(counts)])):
+    if sharded and towers.candidates(inspected) and all(all_reduce_max([any(counts), not all(counts)])):
         raise StepAside("some rows have no picture, and every rank's call has to reach the sharded vision tower")
     if not any(counts):
         return ()
@@ -30,15 +30,15 @@ def towers_of(request: Request) -> tuple[int, ...]:
         number = counts.index(min(filter(None, counts)))
         tokens = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask} | batch.extras.token_types
         row = {name: values[number : number + 1] for name, values in tokens.items()}
-        return tower_probe.find_towers(inspected, row | batch.extras.images_of([number]))
+        return towers.find_towers(inspected, row | batch.extras.images_of([number]))
 
-    return inspected.findings.once("towers", find, on_this_rank=not (sharded and tower_probe.candidates(inspected)))
+    return inspected.findings.once("towers", find, on_this_rank=not (sharded and towers.candidates(inspected)))
 
 
-def told_apart(rows: list[Row], batch: Batch) -> list[Row]:
-    """Rows then have a common start only if their whole prompts, pictures and token types are equal.
+def keyed_by_pictures(rows: list[Row], batch: Batch) -> list[Row]:
+    """Rows then share a prefix only if their whole prompts, pictures and token types are equal.
 
-    A picture's tokens may attend in both directions, so a shared start must not end among them.
+    A picture's tokens may attend in both directions, so a shared prefix must not end among them.
     """
     if batch.extras.why_not_packed() is None:
         return rows
@@ -56,9 +56,7 @@ def idle_rows(request: Request, rows: list[Row], without_gradient: list[bool]) -
     with_pictures = [row for row in rows if row.pictures]
     if not with_pictures:
         return without_gradient
-    refuse(
-        "every rank's call has to reach the sharded vision tower" if request.inspected.engine.joint_forward else None
-    )
+    require(not request.inspected.engine.joint_forward, "every rank's call has to reach the sharded vision tower")
     trained = {row.pictures for row in with_pictures if not without_gradient[row.number]}
     # Stock gives the tower a gradient of zero, which Adam tells from none, and for which other ranks would wait.
     if not trained and (request.needs_backward or not request.pictures.have_trained):

@@ -1,16 +1,15 @@
 """What the scorer is asked, and what it answers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
+from replacements._layouts.towers import PictureMemory
 from replacements._model.inspected import Inspected
-from replacements._packing.towers import PictureMemory
 from replacements._scoring.extras import NO_EXTRAS, Extras
-from replacements._scoring.samples import Samples
 
 
 class Batch(NamedTuple):
@@ -37,21 +36,19 @@ class Request(NamedTuple):
     with_router_loss: bool = False
     idle: list[bool] | str = "no loss is known"
     """The rows whose gradient will be exactly zero, or why that cannot be told."""
+    on_idle_gradient: Callable[[int], None] | None = None
+    """If set, `idle` is only a prediction. This is told the number of idle rows in a call that got a gradient."""
     needs_backward: bool = True
     why_padding_counts: str | None = None
     """If set, padded positions are scored too."""
     padding_pins_rows: bool = True
     """Where padding counts, every row also has to stay in its micro-batch, and to get a backward pass."""
-    why_batch_stays: str | None = None
-    """If set, the caller expects the model to see the very batch that was passed."""
     for_router: bool = False
     """Rows run whole, as a router's loss needs them, even in a pass without that loss."""
     ranks_entropies: bool = False
     """The loss compares entropies with each other, so equal ones must stay equal to the last bit."""
     group: dist.ProcessGroup | None = None
     """The ranks that share out each call's tokens. All of them make this very request."""
-    samples: Samples | None = None
-    """May stand for the scores of rows that have no gradient."""
 
 
 class Scored(NamedTuple):
@@ -61,7 +58,3 @@ class Scored(NamedTuple):
     """One for each micro-batch."""
     work: Counter[str]
     """The `tokens` that ran, the model `calls`, and what each feature saved."""
-    idle: Sequence[bool] = ()
-    """The rows that were taken to have no gradient."""
-    without_graph: Sequence[bool] = ()
-    """Those of them that cannot get one."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from replacements._layouts.gather import Gather
+from replacements._layouts.prefix_tree import Indices
 from replacements._model.inspected import Inspected
-from replacements._model.probing import probe_tokens, probing
-from replacements._packing.gather import Gather
-from replacements._packing.prefix_tree import Indices
+from replacements._probes.harness import probe_tokens, probing
 from replacements._step_aside import StepAside
 
 

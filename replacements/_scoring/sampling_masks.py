@@ -5,8 +5,8 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from patcher import _flags
-from replacements._model.head import vocabulary_of
-from replacements._model.inspected import FusedHead, Inspected
+from replacements._model.head import FusedHead, vocabulary_of
+from replacements._model.inspected import Inspected
 from replacements._ops.backends.base import Activation
 from replacements._step_aside import StepAside
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from replacements._packing.prefix_tree import Tokens, TreeSize
+from replacements._layouts.prefix_tree import Tokens, TreeSize
 
 # A token with a gradient costs about three without one.
 _TRAINING_COST = 3
@@ -91,7 +91,7 @@ class Call(NamedTuple):
     """Whether it pays to move tokens between padded rows and the tree around every position-wise module."""
 
 
-Largest = Callable[[list[int]], list[int]]
+AllReduceMax = Callable[[list[int]], list[int]]
 """Gives each value's maximum over the ranks that have to agree. `list` does that for a rank on its own."""
 
 
@@ -140,7 +140,9 @@ class _Size:
         return self.tokens <= budget.tokens and memory <= budget.memory and sum(self._pixels.values()) <= budget.pixels
 
 
-def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budget, largest: Largest) -> list[Chunk]:
+def chunks(
+    micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budget, all_reduce_max: AllReduceMax
+) -> list[Chunk]:
     """Merges greedily, in order, while that fits on every rank and pays on any. A micro-batch is never cut."""
     size = _Size(policy, micro_batches[0])
     result = [Chunk(range(1), size.tokens)]
@@ -150,7 +152,7 @@ def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budge
         pays = size.work <= budget.saturation or size.work - before <= (1 - _WORTHWHILE_REUSE) * alone.work
         added_padding = size.work - before - alone.work
         allowed = budget.tokens > 1 and size.fits(budget) and added_padding <= policy.call_cost
-        refused, worthwhile = largest([not allowed, pays])
+        refused, worthwhile = all_reduce_max([not allowed, pays])
         if worthwhile and not refused:
             result[-1] = Chunk(range(result[-1].micro_batches.start, number + 1), size.tokens)
         else:
@@ -159,7 +161,7 @@ def chunks(micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budge
     return result
 
 
-def calls(rows: Sequence[Row], policy: Policy, largest: Largest) -> list[Call]:
+def calls(rows: Sequence[Row], policy: Policy, all_reduce_max: AllReduceMax) -> list[Call]:
     """The model calls of one chunk. Only under lockstep do they depend on the other ranks."""
     running = [row for row in rows if row.tokens]
     trained = [row for row in running if row.trains and policy.gradient]
@@ -167,19 +169,21 @@ def calls(rows: Sequence[Row], policy: Policy, largest: Largest) -> list[Call]:
     backward = policy.gradient and (bool(trained) or policy.needs_backward)
     if policy.batch_invariant:
         return [*_row_by_row(running, policy), *[Call([], True)] * (backward and not trained)]
-    if backward and not _skipping_pays(trained, idle, policy, largest):
+    if backward and not _skipping_pays(trained, idle, policy, all_reduce_max):
         made = [Call(running, True)]
     else:  # Idle rows first: ZeRO-3 frees a module's weights after its backward pass only if no call came between.
         made = [Call(idle, False)] * (bool(idle) or policy.lockstep) + [Call(trained, True)] * backward
     return [call._replace(moves=policy.has_rows and _Size(policy, call.rows).moves) for call in made]
 
 
-def _skipping_pays(trained: list[Row], idle: list[Row], policy: Policy, largest: Largest) -> bool:
+def _skipping_pays(trained: list[Row], idle: list[Row], policy: Policy, all_reduce_max: AllReduceMax) -> bool:
     """Whether idle rows should get a call of their own. In the call that trains, they add exactly zero."""
     if not (idle or policy.lockstep):
         return False
     sizes = [_Size(policy, rows).work for rows in (trained, idle, trained + idle)]
-    with_gradient, without, together = largest(sizes) if policy.lockstep else sizes  # The slowest rank sets the pace.
+    with_gradient, without, together = (
+        all_reduce_max(sizes) if policy.lockstep else sizes
+    )  # The slowest rank sets the pace.
     apart = _TRAINING_COST * with_gradient + without + policy.call_cost * policy.ranks_per_call
     return apart < _TRAINING_COST * together * (1 - _LOCKSTEP_SAVING * policy.lockstep)
 
@@ -203,14 +207,11 @@ def by_prompt(rows: Sequence[Row]) -> list[Row]:
 
 
 def regrouping_pays(
-    rows: Sequence[Row], batch_size: int, policy: Policy, budget: Budget, largest: Largest, *, twice: bool = False
+    rows: Sequence[Row], batch_size: int, policy: Policy, budget: Budget, all_reduce_max: AllReduceMax
 ) -> bool:
-    """Whether `by_prompt` saves work. It can add padding, since TRL gives a micro-batch rows of similar length.
+    """Whether `by_prompt` saves work. It can add padding, since TRL gives a micro-batch rows of similar length."""
 
-    With `twice`, regrouped rows also take a pass without a gradient.
-    """
-
-    def work(order: Sequence[Row], policy: Policy = policy) -> int:
+    def work(order: Sequence[Row]) -> int:
         spans = (span for span, _ in chunks(split(order, batch_size), policy, budget, list))
         made = [
             call
@@ -222,8 +223,7 @@ def regrouping_pays(
 
     # A vision tower's work is not known, and is taken to outweigh the padding.
     may_lose = (policy.has_rows or policy.layout == "padded") and not policy.shares_pictures
-    first_pass = work(by_prompt(rows), policy._replace(gradient=False)) if twice else 0
-    regrouped, as_it_is = largest([first_pass + work(by_prompt(rows)), work(rows)] if may_lose or twice else [0, 0])
+    regrouped, as_it_is = all_reduce_max([work(by_prompt(rows)), work(rows)] if may_lose else [0, 0])
     return regrouped <= as_it_is
 
 

@@ -1,4 +1,4 @@
-"""What the rewritten trainer calls. Only this folder sees a trainer, and only the transforms may use these names.
+"""What the rewritten trainer calls. Only this folder knows TRL's releases, and only the transforms may use these names.
 
 Importing TRL needs only `register`. The rest takes a hundred modules, which load when a trainer is first used.
 """
@@ -13,8 +13,8 @@ _RUNTIME = {
     "generation": ("generate", "rolling_out"),
     "generation_batch": ("keeps_old_logprobs", "scored_in_parts", "served_ahead", "train_dataloader"),
     "loop": ("evaluation_loop", "get_batch_samples", "train", "training_step"),
-    "scores": ("LossCall", "returned_mask", "with_mask"),
-    "window": ("micro_step",),
+    "scores": ("loss_call", "returned_mask", "with_mask"),
+    "micro_steps": ("micro_step",),
 }
 
 

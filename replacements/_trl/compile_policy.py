@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 from patcher import _flags
-from replacements._distributed.agreement import largest
+from replacements._distributed.agreement import all_reduce_max
 from replacements._generation.compiling import Compilation, repays
-from replacements._trl.protocol import Trainer
+from replacements._step.protocol import Trainer
 
 _SURVEY_STEPS = 4  # What finding each layer's kind costs a `generate`, in the savings of decode steps.
 _TOO_SHORT = "the run is not known to be long enough to repay compiling"
@@ -40,7 +40,7 @@ class CompilePolicy:
             self.compilation.expected_steps = math.inf if flag == "1" else 0
         elif not was_on:
             steps_done, steps_left = max(state.global_step - self._first_step, 1), state.max_steps - state.global_step
-            expected, layers = largest([self._decode_steps * steps_left // steps_done, self._layers])
+            expected, layers = all_reduce_max([self._decode_steps * steps_left // steps_done, self._layers])
             self.compilation.expected_steps = expected if repays(layers, expected, trainer.accelerator.device) else 0
         return bool(self.compilation.expected_steps) and not was_on
 

@@ -9,72 +9,54 @@ from patcher import _flags
 from replacements._distributed import sharding
 from replacements._distributed.agreement import agreed
 from replacements._distributed.engine import engine_of
-from replacements._model import traits
-from replacements._model.inspected import Inspected, check_head, inspect_model
-from replacements._model.own_head import OwnHead
+from replacements._model.inspected import Inspected
 from replacements._model.traits import learns_a_prompt
 from replacements._scoring import extras
 from replacements._scoring.features import require_enabled
 from replacements._scoring.router_loss import require_mixtrals_loss
 from replacements._scoring.sampling_masks import SAMPLING_MASK
-from replacements._step_aside import StepAside, refuse
+from replacements._step.arguments import ROUTER_LOSS
+from replacements._step.protocol import Trainer
+from replacements._step_aside import StepAside, require, step_aside_if
 from replacements._trl import release
-from replacements._trl.overrides import why_not_trls_loss
-from replacements._trl.protocol import Trainer
 from replacements._trl.state import state_of
-
-ROUTER_LOSS = "compute_aux_loss"
 
 
 def inspect_for(trainer: Trainer, model: nn.Module, device: torch.device, optional: dict[str, Any]) -> Inspected:
     """Raises StepAside if TRL's own scoring has to run. `optional` holds the logprob method's other arguments."""
-    require_enabled("head")
-    refuse(state_of(trainer).observed.other_scoring)
-    require_known_engine(trainer)
-    agreed(engine_of(model), lambda: _require_known_inputs(trainer, optional))
     state = state_of(trainer)
-    known = state.inspected
-    if known is None:
-        inspected = _inspect(trainer, model, device)
-        if state.watch and torch.is_grad_enabled():
-            state.last_inspected = {model: inspected}
-        return inspected
+    require_enabled("head")
+    step_aside_if(state.observed.other_scoring)
+    require_known_engine(trainer)
+    agreed(engine_of(model), lambda: _require_known_call(trainer, optional))
+    known = state.merger.inspected if state.merger else {}
     if model not in known:
         known[model] = _inspect(trainer, model, device)
     return known[model]
 
 
 def _inspect(trainer: Trainer, model: nn.Module, device: torch.device) -> Inspected:
-    refuse(release.rival(trainer))
-    owner = state_of(trainer).number
+    step_aside_if(release.rival(trainer))
     # All passes are ours, or none: where TRL's scores are wrong, a ratio of ours to theirs would not be 1.
-    for other in (trainer.model_wrapped, trainer.ref_model):
-        if other is not None and other is not model:
-            check_head(other, device, engine_of(model), owner)
-    inspected = inspect_model(model, device, owner)
+    others = (each for each in (trainer.model_wrapped, trainer.ref_model) if each is not None)
+    inspected = state_of(trainer).inspector.for_scoring(model, device, *others)
     if getattr(trainer, "aux_loss_enabled", False):
-        refuse("the router's loss counts prompt learning's own tokens" if learns_a_prompt(inspected.modules) else None)
+        require(not learns_a_prompt(inspected.modules), "the router's loss counts prompt learning's own tokens")
         if release.router_loss_is_the_models_own(trainer):
             require_mixtrals_loss(inspected, device)
-    if isinstance(inspected.head, OwnHead) and read_by_its_own_loss(trainer, inspected):
-        return inspected._replace(head=inspected.head.reason)  # A hook on the head expects one call.
     return inspected
 
 
-def _require_known_inputs(trainer: Trainer, optional: dict[str, Any]) -> None:
+def _require_known_call(trainer: Trainer, optional: dict[str, Any]) -> None:
+    if helper := trainer._patcher_scoring_helpers.replaced():
+        raise StepAside(f"TRL's {helper} was replaced, and our scorer would not call it")
     flags, engine = _flags.current(), trainer.accelerator.distributed_type.value
     # Not where ranks depend on each other's scoring, nor where a row's bits must not follow the widest mask.
-    takes_masks = engine not in ("FSDP", "DEEPSPEED") and not flags.promise
+    takes_masks = engine not in ("FSDP", "DEEPSPEED") and not flags.required_mode
     known = (ROUTER_LOSS, *extras.KNOWN, *[SAMPLING_MASK] * takes_masks)
     given = [name for name, value in optional.items() if name not in known and value is not None]
     if given:
         raise StepAside(f"the batch has {' and '.join(given)}, which our scorer does not take")
-
-
-def read_by_its_own_loss(trainer: Trainer, inspected: Inspected) -> str | None:
-    """A subclass's loss may use what a hook saw inside the model, and expects TRL's layout there."""
-    reason = why_not_trls_loss(trainer)
-    return f"{reason}, and hooks inside the model" if reason and traits.has_user_hooks(inspected.modules) else None
 
 
 def require_known_engine(trainer: Trainer) -> None:

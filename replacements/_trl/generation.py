@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,48 +12,27 @@ from patcher import _announcements, _flags, _status
 from replacements._distributed.agreement import agreed, waiting_for_all
 from replacements._distributed.engine import engine_of
 from replacements._generation import generate as generation
-from replacements._generation.decoding import Carryover
-from replacements._generation.generate import FEATURE, Choice, Report
+from replacements._generation.generate import FEATURE, Choice, Rollout
 from replacements._generation.parts import Part
 from replacements._generation.sampling import require_no_code_between_tokens, require_transformers_loop
 from replacements._model.costs import size_of
 from replacements._model.swap import swapped
-from replacements._packing.towers import PictureMemory
+from replacements._model.weights import Weights
 from replacements._scoring.features import require_enabled
-from replacements._scoring.samples import Samples
-from replacements._step_aside import StepAside, refuse, why_not
-from replacements._trl import loop, loss_terms, release, savings
-from replacements._trl.overrides import require_stock
-from replacements._trl.protocol import Trainer
+from replacements._step.protocol import Trainer
+from replacements._step_aside import StepAside, require, why_not
+from replacements._trl import loop, release
 from replacements._trl.state import state_of
-from replacements._trl.weights_watch import WeightsWatch
 
 _TEXT = {"input_ids", "attention_mask", "generation_config", "disable_compile", "token_type_ids", "mm_token_type_ids"}
-# A subclass's may show the model other pictures in the update than in generation.
-_MAKING_THE_BATCH = ("_generate_and_score_completions", "_generate", "_generate_single_turn")
-
-
-@dataclass
-class Rollout:
-    """The calls of `generate` for one generation batch: one, or one for each turn of a tool loop."""
-
-    calls: int = 0
-    begins_compiling: bool = False
-    choice: Choice | None = None
-    weights: WeightsWatch | None = None
-    """Those that the kept cache was made with."""
-    memory: Carryover = field(default_factory=Carryover)
-    pictures: PictureMemory = field(default_factory=PictureMemory)
-    report: Report = field(default_factory=Report)
 
 
 def rolling_out(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the method that ends with the last turn, so that no cache is held beyond it."""
     state, rollout = state_of(trainer), Rollout()
-    state.samples = None
     if not getattr(trainer, "use_vllm", False) and why_not(lambda: require_enabled(FEATURE)) is None:
         rollout.begins_compiling = state.compile_policy.decide(trainer)
-    with _status.recording(state.run), swapped("rollout", [(state, rollout)]):
+    with _status.recording(state.history.run), swapped("rollout", [(state, rollout)]):
         result = method(*args, **kwargs)
         if not rollout.calls:
             _status.report_off(why_not(lambda: require_enabled(FEATURE)) or _other_engine(trainer), FEATURE)
@@ -86,7 +64,7 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
     has_pictures = bool(kwargs.keys() - _TEXT)
     try:
         require_enabled(FEATURE)
-        refuse("Unsloth is loaded" if release.unsloth_is_loaded() else None)
+        require(not release.unsloth_is_loaded(), "Unsloth is loaded")
         agreed(engine_of(model), lambda: generation.require_plain_call(model, kwargs.get("generation_config")))
         if not isinstance(tokens, Tensor):
             raise StepAside("generate is given no token ids")
@@ -98,26 +76,19 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
             _count(trainer, sequences, 0)
         return sequences
 
-    choice = choice.without(Part.COMMON_START if has_pictures else Part.PICTURES)
+    choice = choice.without(Part.PREFIX_CACHING if has_pictures else Part.PICTURES)
     if between_tokens := why_not(lambda: require_no_code_between_tokens(model, kwargs)):
-        for part in choice.parts & {Part.TRACES, Part.COMPILE, Part.GRAPHS, Part.TURNS, Part.SCORES}:
+        for part in choice.parts & {Part.TRACES, Part.COMPILE, Part.GRAPHS, Part.TURNS}:
             choice = choice.without(part, between_tokens)
-    own_batch = why_not(lambda: require_stock(trainer, *_MAKING_THE_BATCH)) if has_pictures else None
-    if rollout.calls > 1 or own_batch:
-        choice = choice.without(Part.SCORES, own_batch)
-    elif Part.SCORES in choice.parts:
-        rollout.memory.samples = Samples(trainer.args.temperature, has_pictures)
     pictures, policy = state.pictures or rollout.pictures, state.compile_policy
     rollout.memory.compilation, rollout.memory.usual_steps = policy.compilation, policy.usual_steps
     policy.compilation.say = _announcements.say if loop.speaks(trainer) else None
     if (can_compile := Part.COMPILE in choice.parts) and (too_early := policy.why_not()):
         choice = choice.without(Part.COMPILE, too_early)
     sequences, saved, steps = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
-    if Part.SCORES in choice.parts & rollout.report.ran and (samples := rollout.memory.samples):
-        state.samples, samples.are_stale = samples, WeightsWatch(trainer, choice.inspected).has_changed
     policy.count(trainer, steps, size_of(choice.inspected).layers if can_compile else 0)
     _count(trainer, sequences, saved)
-    savings.count(trainer, lighter=bool(rollout.report.ran))
+    state_of(trainer).history.savings.count(lighter=bool(rollout.report.ran))
     return sequences
 
 
@@ -126,16 +97,15 @@ def _choice(trainer: Trainer, model: nn.Module, device: torch.device, rollout: R
     if rollout.choice is None:
         unwanted = {Part.GRAPHS} if not _flags.current().graphs else set()
         unwanted |= set() if getattr(trainer, "tools", None) and state_of(trainer).rollout else {Part.TURNS}
-        rollout.choice = generation.choose(model, device, state_of(trainer).number, frozenset(set(Part) - unwanted))
-        if reason := why_not(lambda: loss_terms.require_scores_only_logged(trainer)):
-            rollout.choice = rollout.choice.without(Part.SCORES, reason)
-    if Part.TURNS in rollout.choice.parts and (rollout.weights is None or rollout.weights.has_changed()):
+        inspector = state_of(trainer).inspector
+        rollout.choice = generation.choose(inspector, model, device, frozenset(set(Part) - unwanted))
+    if Part.TURNS in rollout.choice.parts and (rollout.weights is None or not rollout.weights.is_current()):
         rollout.memory.kept.clear()
-        rollout.weights = WeightsWatch(trainer, rollout.choice.inspected)
+        rollout.weights = Weights(rollout.choice.inspected)
     return rollout.choice
 
 
 def _count(trainer: Trainer, sequences: Any, saved: int) -> None:
     if isinstance(sequences, Tensor):
         stock = sequences[..., 1:].numel()  # The last token is drawn, and never run.
-        savings.count(trainer, stock_tokens=stock, tokens=stock - saved, not_generated=saved)
+        state_of(trainer).history.savings.count(stock_tokens=stock, tokens=stock - saved, not_generated=saved)

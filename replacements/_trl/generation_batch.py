@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from patcher import _flags
 from replacements._model.swap import swapped
+from replacements._step.protocol import Inputs, Trainer
 from replacements._trl.generation_steps import Step, StepLoader
-from replacements._trl.protocol import Inputs, Trainer
 from replacements._trl.state import state_of
 
 _OLD = "old_per_token_logps"
@@ -36,7 +36,7 @@ def served_ahead(trainer: Trainer, inputs: Any) -> Inputs | None:
 
 
 def _unbuffered(trainer: Trainer, inputs: Any) -> Inputs:
-    if state_of(trainer).tally is not None:
+    if state_of(trainer).in_micro_step:
         raise ValueError(
             f"PATCHER_GENERATION_STEPS needs each batch to reach `_prepare_inputs` from TRL's own data loader, and "
             f"{type(trainer).__name__} passes another. Edit the batch in place, or unset the flag."

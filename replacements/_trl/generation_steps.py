@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from replacements._trl.protocol import Trainer
+from replacements._step.protocol import Trainer
 
 
 class Place(NamedTuple):

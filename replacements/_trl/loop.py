@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from patcher import _announcements, _flags, _status
 from patcher._stack import with_stack_room
-from replacements._distributed.agreement import alone
+from replacements._distributed.agreement import is_single_process
 from replacements._model.swap import swapped
-from replacements._trl import release, savings, sequence_parallel, window
-from replacements._trl.protocol import Trainer
+from replacements._step.protocol import Trainer
+from replacements._step.step import Step
+from replacements._trl import overrides, release, sequence_parallel
+from replacements._trl.micro_steps import around_micro_step
 from replacements._trl.release import release_of
-from replacements._trl.state import Window, state_of
+from replacements._trl.state import state_of
 
 
 def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     state = state_of(trainer)
-    state.last_inspected = {}
-    with _status.recording(state.run), swapped("window", [(state, Window())]):
+    run = state.history.run
+    with _status.recording(run), swapped("step", [(state, Step(trainer, state.history, 0))]):
         interrupted = False
         try:
             result = with_stack_room(method, *args, **kwargs)
@@ -24,52 +28,47 @@ def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs:
             interrupted = True  # The user must not have to wait for a backward pass.
             raise
         finally:
-            if alone() and not interrupted:  # Other ranks may not have stopped here.
-                window.close(trainer)
-    if state.run.steps and speaks(trainer):
-        _announcements.say(_announcements.summary(state.run.status(""), state.run.steps))
+            if is_single_process() and not interrupted:  # Other ranks may not have stopped here.
+                _close_step(trainer)
+            state.inspector.hold_only()
+    if run.steps and speaks(trainer):
+        _announcements.say(_announcements.summary(run.status(""), run.steps))
     return result
 
 
 def get_batch_samples(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The trainer fetches one window's batches at a time, so this is its true length, at an epoch's end too."""
-    owed_loss = window.close(trainer)
+    """The trainer fetches one optimizer step's batches at a time, so this is its true length, at an epoch's end too."""
+    owed_loss = _close_step(trainer)
     result = method(*args, **kwargs)
-    if (state := state_of(trainer)).window is not None:
-        state.window = Window(len(result[0]), owed_loss=owed_loss, run=trainer.state)
-        state.run.begin_step()
+    if (state := state_of(trainer)).step is not None:
+        state.step = Step(trainer, state.history, len(result[0]), owed_loss)
+        state.history.run.begin_step()
+        state.inspector.hold_only(trainer.model, trainer.ref_model)
     return result
 
 
 def training_step(trainer: Trainer, method: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
     state = state_of(trainer)
+    history, step = state.history, state.step
     sequence_parallel.require_if_asked_for(trainer, model)
-    with _status.recording(state.run), swapped("in_step", [(state, True)]):
-        if state.window is None:
+    with _status.recording(history.run), swapped("in_lockstep", [(state, True)]):
+        if step is None:
             return method(model, *args, **kwargs)
-        with savings.counted(trainer), swapped("pictures", [(state, state.window.pictures)]):
-            loss = window.around_micro_step(trainer, lambda: method(model, *args, **kwargs))
-    state.window.remaining -= 1
+        with history.savings.in_micro_step(trainer):
+            loss = around_micro_step(trainer, step, lambda: method(model, *args, **kwargs))
+    step.remaining -= 1
     if trainer.accelerator.sync_gradients:
-        state.window.pictures.clear()
-        _end_step(trainer)
-    if state.window.owed_loss is not None:
-        loss, state.window.owed_loss = loss + state.window.owed_loss, None
+        _end_step(trainer, step)
+    if step.owed_loss is not None:
+        loss, step.owed_loss = loss + step.owed_loss, None
+    if trainer.args.logging_nan_inf_filter and not step.is_waiting:  # transformers is about to wait for it too.
+        history.logged_loss.count(trainer, float(loss))
     return loss
 
 
-def _end_step(trainer: Trainer) -> None:
-    state = state_of(trainer)
-    if state.total["rows"] == state.rows_before_the_step and state.window and state.window.watch:
-        state.run.retract(*_flags.SCORING_FEATURES)
-        _status.report_off(
-            release.rival(trainer) or "the loss does not ask TRL for its scores", *_flags.SCORING_FEATURES
-        )
-    state.rows_before_the_step = state.total["rows"]
-    state.run.end_step()
-    state.run.saved = savings.by_feature(trainer)
-    if speaks(trainer):
-        state.announcer.after_step(state.run, release_of(trainer).note, trainer.state.global_step + 1)
+def evaluation_loop(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with swapped("in_lockstep", [(state_of(trainer), True)]):
+        return with_stack_room(method, *args, **kwargs)
 
 
 def speaks(trainer: Trainer) -> bool:
@@ -77,6 +76,32 @@ def speaks(trainer: Trainer) -> bool:
     return bool(trainer.accelerator.is_main_process) and not is_silenced
 
 
-def evaluation_loop(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with swapped("in_step", [(state_of(trainer), True)]):
-        return with_stack_room(method, *args, **kwargs)
+def _end_step(trainer: Trainer, step: Step) -> None:
+    state = state_of(trainer)
+    run, savings = state.history.run, state.history.savings
+    step.pictures.clear()
+    is_unasked = savings.total["rows"] == step.rows_before and "head" not in _flags.current().disable
+    if is_unasked and overrides.unknown_loss(trainer):
+        run.retract(*_flags.SCORING_FEATURES)
+        reason = release.rival(trainer) or "the loss does not ask TRL for its scores"
+        _status.report_off(reason, *_flags.SCORING_FEATURES)
+    run.end_step()
+    saved = savings.by_feature(beside_a_fused_head=release_of(trainer).within(">=1.15"))
+    run.saved = {name: words for name, words in saved.items() if run.has_been_on(name)}
+    if speaks(trainer):
+        state.announcer.after_step(run, release_of(trainer).note, trainer.state.global_step + 1)
+
+
+def _close_step(trainer: Trainer) -> Tensor | None:
+    """Trains what still waits, since stock TRL would have its gradients by now. Gives any loss not yet handed on.
+
+    A stop that was asked for in time needs none of this. A signal handler or an exception can come at any moment.
+    """
+    state = state_of(trainer)
+    if state.step is None or state.step.is_abandoned:
+        return None
+    if state.step.is_waiting:
+        trainer.model.train()  # An evaluation may have come between.
+        with swapped("in_lockstep", [(state, True)]), state.history.savings.in_micro_step(trainer):
+            state.step.catch_up()
+    return state.step.owed_loss

@@ -1,4 +1,4 @@
-"""What watching has found out about code that we do not know: an untested TRL's, or the user's."""
+"""What comparing has found out about an untested TRL's scoring."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -23,16 +23,10 @@ class Check:
 
 @dataclass
 class Observed:
-    """Each finding is the reason that the status gives, and holds for the rest of the trainer's life."""
-
     other_scoring: str | None = None
-    reads_padding: str | None = None
-    trains_idle_rows: str | None = None
-    unmergeable: str | None = None
-    depends_on_grouping: str | None = None
-    sees_gradients: str | None = None
-    has_watched: bool = False
-    """Whether a loss has run under watch yet."""
+    """Why this TRL's scoring is not ours. It holds for the rest of the trainer's life."""
+    is_comparing: bool = False
+    """TRL's own scoring is running, to be compared with ours."""
     scores_padding: bool | None = None
     """Whether TRL's own scoring gives a padded position anything but 0."""
     entropy_gradient: dict[Hashable, bool] = field(default_factory=dict)

@@ -5,12 +5,14 @@ It loads with TRL, so it imports none of the run time, and names the wrappers by
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
 from replacements import _trl
+from replacements._trl.helpers import Helpers
 
 _LOGPROB_METHODS = ("_full_logits_logps", "_get_per_token_logps_and_entropies", "_get_per_token_logps")
 
@@ -49,7 +51,10 @@ def register(*, like: str, unknown: tuple[str, ...], note: str) -> Callable[[typ
         trainer_class._patcher_release = known
         scoring = next(filter(None, map(vars(trainer_class).get, _LOGPROB_METHODS)))
         trainer_class._patcher_scoring = staticmethod(inspect.unwrap(scoring))  # Its decorators wrap our scorer too.
-        trainer_class._patcher_stock_methods = dict(vars(trainer_class))
+        methods = trainer_class._patcher_stock_methods = dict(vars(trainer_class))
+        fusing = getattr(sys.modules.get(trainer_class.__module__), "add_fused_lm_head", None)
+        trainer_class._patcher_scoring_helpers = Helpers([fusing, *map(methods.get, _LOGPROB_METHODS)])
+        trainer_class._patcher_loss_helpers = Helpers(map(methods.get, ("compute_loss", "_compute_loss")))
         return trainer_class
 
     return decorate

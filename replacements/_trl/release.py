@@ -3,9 +3,8 @@
 import sys
 from typing import Any
 
-from replacements._trl.protocol import Trainer
+from replacements._step.protocol import Trainer
 from replacements._trl.registration import Release
-from replacements._trl.state import state_of
 
 SCORING = "scoring"
 """Among the unknown parts, the logprob method and its helpers."""
@@ -36,17 +35,6 @@ def micro_batch_stride(trainer: Trainer) -> int:
     """The RLOOTrainer of 0.26 counts each micro-step twice, and so passes over every other micro-batch."""
     release = release_of(trainer)
     return 2 if release.trainer == "RLOOTrainer" and release.within("==0.26.*") else 1
-
-
-def scores_padding(trainer: Trainer) -> bool:
-    """Whether TRL's own scoring gives a padded position a real score. Later releases give it 0, as we do."""
-    observed = state_of(trainer).observed.scores_padding
-    return release_of(trainer).within("<1.14") if observed is None else observed
-
-
-def may_score_padding(trainer: Trainer) -> bool:
-    unchecked = SCORING in release_of(trainer).unknown and state_of(trainer).observed.scores_padding is None
-    return unchecked or scores_padding(trainer)
 
 
 def loss_counts_padding(trainer: Trainer) -> bool:

@@ -1,19 +1,22 @@
 """What the logprob method returns, and what `compute_loss` hands on of it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from patcher import _flags, _status
+from replacements._model.swap import swapped
 from replacements._scoring.request import Scored
-from replacements._trl.eligibility import ROUTER_LOSS
-from replacements._trl.loss_terms import why_padding_counts
-from replacements._trl.overrides import why_not_trls_loss
-from replacements._trl.protocol import Inputs, Trainer
+from replacements._step.arguments import ROUTER_LOSS
+from replacements._step.protocol import Inputs, Trainer
+from replacements._trl.loss_terms import scores_padding, why_padding_counts
 from replacements._trl.release import rival
-from replacements._trl.state import state_of
+from replacements._trl.state import LossCall, state_of
+
+_OLD = "old_per_token_logps"
 
 
 class LossOutputs(NamedTuple):
@@ -23,31 +26,36 @@ class LossOutputs(NamedTuple):
     completion_mask: Tensor
 
 
-@dataclass
-class LossCall:
-    """One call of TRL's `compute_loss`."""
+@contextmanager
+def loss_call(trainer: Trainer, inputs: Inputs, return_outputs: bool) -> Iterator[tuple[Inputs, Callable[..., Any]]]:
+    """Around TRL's `compute_loss`. Gives the inputs that it is to use, and a function from its loss to its result."""
+    if reason := rival(trainer):  # Its loss never reaches our scorer, which would say so.
+        _status.leave_to_trl(reason)
+    call = LossCall(inputs, return_outputs)
 
-    trainer: Trainer
-    inputs: Inputs
-    return_outputs: bool
-    outputs: LossOutputs | None = None
-
-    def __enter__(self) -> "LossCall":
-        if reason := rival(self.trainer):  # Its loss never reaches our scorer, which would say so.
-            _status.leave_to_trl(reason)
-        state = state_of(self.trainer)
-        self._outer, state.loss_call = state.loss_call, self
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        state_of(self.trainer).loss_call = self._outer
-
-    def result(self, loss: Tensor) -> Tensor | tuple[Tensor, LossOutputs]:
-        if not self.return_outputs:
+    def result(loss: Tensor) -> Tensor | tuple[Tensor, LossOutputs]:
+        if not return_outputs:
             return loss
-        if self.outputs is None:
+        if call.outputs is None:
             raise ValueError("return_outputs=True needs per-token log-probabilities, and this loss computed none")
-        return loss, self.outputs
+        return loss, LossOutputs(*call.outputs)
+
+    with swapped("loss_call", [(state_of(trainer), call)]):
+        old, mask = inputs.get(_OLD), inputs.get("completion_mask")
+        if (
+            isinstance(old, Tensor)
+            and isinstance(mask, Tensor)
+            and old.shape == mask.shape
+            and _zeroes_padding(trainer)
+        ):
+            inputs = inputs | {_OLD: old.where(mask != 0, 0)}
+        yield inputs, result
+
+
+def _zeroes_padding(trainer: Trainer) -> bool:
+    """Whether we give 0 where TRL gives a score. A real score from another pass could overflow the ratio to that 0."""
+    is_off = "head" in _flags.current().disable or rival(trainer)
+    return scores_padding(trainer) and not (is_off or why_padding_counts(trainer))
 
 
 class Scores(tuple[Any, ...]):
@@ -77,23 +85,21 @@ def make_scores(trainer: Trainer, values: tuple[Any, ...], attention_mask: Tenso
     scores.completion_mask = attention_mask[:, -logits_to_keep:]
     state = state_of(trainer)
     if state.loss_call is not None and state.loss_call.outputs is None:
-        state.loss_call.outputs = LossOutputs(values[0], scores.completion_mask)
-    if state.chunk is not None:
-        state.chunk.returned[-1].append(tuple(None if each is None else each.detach() for each in values))
+        state.loss_call.outputs = values[0], scores.completion_mask
+    if state.merger and state.merger.chunk:
+        state.merger.chunk.returned[-1].append(tuple(None if each is None else each.detach() for each in values))
     return scores
 
 
 def with_mask(trainer: Trainer, values: Any, attention_mask: Tensor, logits_to_keep: int, *, bare: bool = False) -> Any:
     """Adds the masks to what TRL's own scoring returned. An untested release may return anything."""
     as_tuple = (values,) if bare else values
-    if state_of(trainer).checking:
+    if state_of(trainer).observed.is_comparing:
         return as_tuple
     if not (type(as_tuple) is tuple and as_tuple and all(it is None or isinstance(it, Tensor) for it in as_tuple)):
         return values
     logprobs, *others = as_tuple
-    is_off = "head" in _flags.current().disable or rival(trainer)
-    if not (is_off or why_not_trls_loss(trainer) or why_padding_counts(trainer)):
-        # Another pass may be ours, with 0 at padding. A real score against that 0 can overflow the ratio.
+    if _zeroes_padding(trainer):
         attended = attention_mask[:, -logits_to_keep:].to(logprobs.device) != 0
         logprobs = torch.where(attended, logprobs, 0)
     scores = make_scores(trainer, (logprobs, *others), attention_mask, logits_to_keep)
@@ -105,5 +111,5 @@ def returned_mask(trainer: Trainer, scores: Any, attention_mask: Tensor, complet
     if getattr(scores, "attention_mask", None) is attention_mask:
         completion_mask = scores.completion_mask
     if (call := state_of(trainer).loss_call) is not None:
-        call.outputs = LossOutputs(scores if isinstance(scores, Tensor) else scores[0], completion_mask)
+        call.outputs = scores if isinstance(scores, Tensor) else scores[0], completion_mask
     return completion_mask

@@ -17,25 +17,27 @@ from patcher import _flags
 from replacements._distributed.agreement import agreed, on_every_rank
 from replacements._distributed.engine import engine_of
 from replacements._distributed.sharding import whole_shape
+from replacements._layouts.towers import PictureMemory
 from replacements._model import checkpoints
-from replacements._model.inspected import Inspected
+from replacements._model.inspected import TOKEN_TYPES, Inspected
 from replacements._model.modules import Modules
-from replacements._model.noise import TOKEN_TYPES
-from replacements._model.precision import precision_of
-from replacements._model.probing import embedding_gradients, probing, with_gradient
+from replacements._model.precision import noting_precision
 from replacements._model.swap import swapped
-from replacements._model.trial import stand_in_parameters
-from replacements._packing.towers import PictureMemory
+from replacements._probes.harness import embedding_gradients, probing, with_gradient
+from replacements._probes.tolerance import BIAS, TOLERANCE
+from replacements._probes.trial import stand_in_parameters
 from replacements._scoring import extras, features
 from replacements._scoring.execute import execute
 from replacements._scoring.request import Request
 from replacements._scoring.sampling_masks import SAMPLING_MASK
-from replacements._step_aside import StepAside, refuse
-from replacements._trl import regrouping, snapshots
+from replacements._step import regrouping
+from replacements._step.arguments import Arguments
+from replacements._step.protocol import Trainer
+from replacements._step.retry import Snapshot
+from replacements._step_aside import StepAside, require, step_aside_if
 from replacements._trl.bytecode import mentions_of
 from replacements._trl.loss_terms import why_padding_counts
-from replacements._trl.protocol import Trainer
-from replacements._trl.requests import Arguments, make_request
+from replacements._trl.requests import make_request
 from replacements._trl.scores import as_trl_returns
 from replacements._trl.state import state_of
 
@@ -45,23 +47,6 @@ _LARGEST_PARAMETER, _SAMPLES = 2**24, 2**16
 _WORST_OVER_MEAN, _ENOUGH_FOR_A_BIAS = 16, 64
 _NAMES = ("log-probabilities", "entropies", "router loss")
 _SETTINGS = (bool, int, float, str, type(None))
-
-
-class _Tolerance(NamedTuple):
-    """Relative. Rounding mostly cancels, and a wrong factor does not, so a bias is held to less than an error."""
-
-    error: float
-    bias: float
-    gradient_error: float
-    gradient_bias: float
-
-
-# In half precision TRL rounds the logits, and we do not. For SmolLM2 in bfloat16 that gives 0.013, 0.001, 0.03, 0.003.
-_TOLERANCE = {
-    torch.float32: _Tolerance(2e-5, 2e-5, 2e-4, 5e-5),
-    torch.float16: _Tolerance(8e-3, 2e-3, 3e-2, 6e-3),
-    torch.bfloat16: _Tolerance(5e-2, 1e-2, 1.5e-1, 3e-2),
-}
 
 
 class _Result(NamedTuple):
@@ -80,7 +65,7 @@ def require_same_scoring(trainer: Trainer, asked: Arguments, compute_entropy: bo
     """Raises StepAside, from now on, if its scoring is not ours."""
     state, engine, step = state_of(trainer), engine_of(asked.model), trainer.state.global_step
     observed, kind = state.observed, _kind(trainer, asked, compute_entropy)
-    refuse(observed.other_scoring)
+    step_aside_if(observed.other_scoring)
     if not on_every_rank(engine, not observed.checks[kind].is_due(step)):
         cut = _cut(asked, whole_shape(trainer.model.get_input_embeddings().weight)[0])  # type: ignore[operator]
         request = make_request(trainer, cut, "the scores are only compared")
@@ -89,7 +74,7 @@ def require_same_scoring(trainer: Trainer, asked: Arguments, compute_entropy: bo
             observed.entropy_gradient[kind] = agreed(engine, compare)
         except StepAside as difference:
             observed.other_scoring = f"this TRL's scoring is not ours: {difference}"
-            state.run.retract(*_flags.SCORING_FEATURES)
+            state.history.run.retract(*_flags.SCORING_FEATURES)
             raise StepAside(observed.other_scoring) from None
         observed.checks[kind].passed(step)
     return TrlsWay(observed.entropy_gradient[kind])
@@ -149,21 +134,22 @@ def _compare(trainer: Trainer, cut: Arguments, request: Request, compute_entropy
 
 
 def _trls_own(trainer: Trainer, cut: Arguments, model: nn.Module, compute_entropy: bool) -> Any:
-    method, before, restore = trainer._patcher_scoring, _contents(trainer), snapshots.of_everything(trainer)
+    state, method, before = state_of(trainer), trainer._patcher_scoring, _contents(trainer)
+    snapshot = Snapshot(trainer, state.history.savings)
     entropy = {"compute_entropy": True} if compute_entropy else {}
     try:
-        with swapped("checking", [(state_of(trainer), True)]):
+        with swapped("is_comparing", [(state.observed, True)]):
             rows = cut.input_ids.clone(), cut.attention_mask.clone()
             values = method(trainer, model, *rows, cut.completion_width, **entropy, **cut.optional)
         written = {
             name for name, held in _contents(trainer).items() if [*map(id, held)] != [*map(id, before.get(name, ()))]
         }
     finally:
-        restore()
+        snapshot.restore()
     for name, other in trainer._patcher_stock_methods.items():
-        if inspect.isfunction(other) and name not in ("__init__", method.__name__):
-            shared = written & mentions_of(other).names
-            refuse(f"it sets {min(shared)}, which {name} uses" if shared else None)
+        is_another = inspect.isfunction(other) and name not in ("__init__", method.__name__)
+        if is_another and (shared := written & mentions_of(other).names):
+            raise StepAside(f"it sets {min(shared)}, which {name} uses")
     return values
 
 
@@ -178,21 +164,16 @@ def _contents(trainer: Trainer) -> dict[str, list[object]]:
 
 def _result(inspected: Inspected, cut: Arguments, counted: Tensor, score: Callable[[], Any]) -> _Result:
     model: Any = inspected.model
-    precisions: list[torch.dtype] = []
-
-    def note_precision(module: nn.Module, arguments: Any, embeddings: Tensor) -> None:
-        precisions.append(precision_of(inspected.modules, embeddings))  # Only in here is the engine's autocast on.
-
     with ExitStack() as stack:
         stack.enter_context(probing(model, cut.input_ids.device, "the check of TRL's scoring", keep_mode=True))
         leaves = stack.enter_context(_leaves(inspected)) if cut.gradient else []
-        with model.get_input_embeddings().register_forward_hook(note_precision):
+        with noting_precision(model, inspected.modules) as precision:
             values = score()
         parts = [_weighted(each, counted, at) for at, each in enumerate(values if type(values) is tuple else ())]
         trained = [each for each in parts if each is not None and each.requires_grad]
         gradients = torch.autograd.grad(trained, leaves, materialize_grads=True) if trained and leaves else ()
     samples = [each.to_dense().flatten()[:: each.numel() // _SAMPLES | 1].float().cpu() for each in gradients]
-    return _Result(values, torch.cat([torch.zeros(0), *samples]), precisions[0] if precisions else torch.float32)
+    return _Result(values, torch.cat([torch.zeros(0), *samples]), precision())
 
 
 @contextmanager
@@ -227,24 +208,22 @@ def _require_close(ours: _Result, theirs: _Result, counted: Tensor) -> None:
     def form(values: Any) -> object:
         return type(values) is tuple and [each.shape if isinstance(each, Tensor) else each is None for each in values]
 
-    refuse("it returns other things" if form(ours.values) != form(theirs.values) else None)
-    limit = _TOLERANCE[theirs.precision]
+    require(form(ours.values) == form(theirs.values), "it returns other things")
+    limit = TOLERANCE[theirs.precision]
     for name, actual, expected in zip(_NAMES, ours.values, theirs.values, strict=False):
         if actual is not None:
             pair = [each.detach().float().cpu() for each in (actual, expected)]
             actual, expected = (each[counted.cpu()] if each.ndim else each[None] for each in pair)
-            if len(expected) and not _are_close(actual, expected, limit, may_be_biased=name != _NAMES[0]):
+            if len(expected) and not _are_close(actual, expected, limit.output, may_be_biased=name != _NAMES[0]):
                 raise StepAside(f"its {name} differ by up to {(actual - expected).abs().max():.2g}")
-    refuse("its gradients differ" if ours.gradient.shape != theirs.gradient.shape else None)
+    require(ours.gradient.shape == theirs.gradient.shape, "its gradients differ")
     error, expected = (ours.gradient - theirs.gradient).double(), theirs.gradient.double()
-    is_close = error.norm() <= limit.gradient_error * expected.norm()
-    is_unbiased = (error @ expected).abs() <= limit.gradient_bias * (expected @ expected)
-    refuse(None if is_close and is_unbiased else "its gradients differ")
+    is_close = error.norm() <= limit.gradient * expected.norm()
+    is_unbiased = (error @ expected).abs() <= BIAS * limit.gradient * (expected @ expected)
+    require(is_close and is_unbiased, "its gradients differ")
 
 
-def _are_close(actual: Tensor, expected: Tensor, limit: _Tolerance, *, may_be_biased: bool) -> bool:
+def _are_close(actual: Tensor, expected: Tensor, limit: float, *, may_be_biased: bool) -> bool:
     errors = (actual - expected) / expected.abs().mean().clamp(min=2)
-    is_unbiased = may_be_biased or len(errors) < _ENOUGH_FOR_A_BIAS or errors.mean().abs() <= limit.bias
-    return bool(
-        is_unbiased and errors.abs().mean() <= limit.error and errors.abs().max() <= _WORST_OVER_MEAN * limit.error
-    )
+    is_unbiased = may_be_biased or len(errors) < _ENOUGH_FOR_A_BIAS or errors.mean().abs() <= BIAS * limit
+    return bool(is_unbiased and errors.abs().mean() <= limit and errors.abs().max() <= _WORST_OVER_MEAN * limit)

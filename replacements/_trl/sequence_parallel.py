@@ -11,35 +11,36 @@ from torch import nn
 
 from patcher import _flags, _status
 from replacements._distributed.agreement import agreed_by_all
+from replacements._distributed.sharding import have_gradient_hooks
 from replacements._distributed.ulysses import own_group
 from replacements._model.inspected import Inspected
-from replacements._packing import probe
-from replacements._scoring.features import why_padding_stays
+from replacements._probes.capabilities import require_splitting
 from replacements._scoring.request import Request
-from replacements._step_aside import StepAside, refuse
+from replacements._step.protocol import Trainer
+from replacements._step_aside import StepAside, require, step_aside_if
 from replacements._trl.eligibility import inspect_for
-from replacements._trl.loss_terms import require_no_gradient_hooks, why_padding_counts
+from replacements._trl.loss_terms import GRADIENT_HOOKS, why_padding_counts
 from replacements._trl.overrides import LOSS_METHODS, require_stock
-from replacements._trl.protocol import Trainer
 from replacements._trl.release import SCORING
 from replacements._trl.state import state_of
 
 
 def require_if_asked_for(trainer: Trainer, model: nn.Module) -> None:
     """Raises FallbackError on every rank, before a training step generates, if the flag cannot be honoured."""
-    window = state_of(trainer).window
-    if _flags.current().sequence_parallel == 1 or (window and window.waiting):
+    step = state_of(trainer).step
+    if _flags.current().sequence_parallel == 1 or (step and step.is_waiting):
         return
 
     def inspect() -> Inspected:
         inspected = inspect_for(trainer, model, trainer.accelerator.device, {})
-        require_no_gradient_hooks(inspected.modules)  # Each would see one slice's part of a gradient.
+        # Each would see one slice's part of a gradient.
+        require(not have_gradient_hooks(inspected.modules.trained_parameters), GRADIENT_HOOKS)
         return inspected
 
     try:
         _checked_group(trainer, agreed_by_all(inspect))  # Hooks may be on one rank only.
     except StepAside as reason:
-        raise _status.broken_promise(str(reason)) from None
+        raise _status.mode_error(str(reason)) from None
 
 
 def group_if_asked_for(trainer: Trainer) -> dist.ProcessGroup | None:
@@ -50,9 +51,9 @@ def group_if_asked_for(trainer: Trainer) -> dist.ProcessGroup | None:
 def group_of_call(trainer: Trainer, request: Request) -> dist.ProcessGroup | None:
     """None where nothing says that the other ranks make this call too, or its backward pass: in a callback, say."""
     state = state_of(trainer)
-    if state.chunk is not None:
+    if state.merger is not None:
         return group_if_asked_for(trainer)
-    if _flags.current().sequence_parallel == 1 or torch.is_grad_enabled() or not state.in_step:
+    if _flags.current().sequence_parallel == 1 or torch.is_grad_enabled() or not state.in_lockstep:
         return None
     return _checked_group(trainer, request.inspected)
 
@@ -70,13 +71,13 @@ def _checked_group(trainer: Trainer, inspected: Inspected) -> dist.ProcessGroup:
         raise StepAside("the entropy quantile is taken across ranks. Set top_entropy_quantile to 1")
 
     device, any_length = trainer.accelerator.device, sys.maxsize
-    refuse(why_padding_counts(trainer) or why_padding_stays(inspected, any_length, device))
-    refuse(inspected.traits.depends_on_packed_index(any_length))
+    step_aside_if(why_padding_counts(trainer) or inspected.traits.depends_on_padding(any_length))
+    step_aside_if(inspected.traits.depends_on_packed_index(any_length))
     if isinstance(inspected.head, str):
         raise StepAside(f"the model's full logits have to be scored, since {inspected.head}")
     group = group_if_asked_for(trainer)
     assert group is not None
-    probe.require_splitting(inspected, device, group)
+    require_splitting(inspected, device, group)
     return group
 
 

@@ -63,5 +63,3 @@ def test_wrong_kernels_fail(faulty):
 def test_a_claim_of_invariance_is_checked_to_the_bit():
     backend = RoundsByAlignment(_grpo_kernels.cpu_kernels()[0])
     assert "depend on where the row lies" in self_check.disagreement(backend, CPU)
-    backend.batch_invariant = False
-    assert self_check.disagreement(backend, CPU) is None

@@ -1,7 +1,6 @@
-"""Code that is checked by its behaviour, on two ranks: where one rank contradicts a feature, all give it up."""
+"""Losses that we do not know, on two ranks, where they may act on one rank only."""
 
 import functools
-from dataclasses import replace
 
 import pytest
 
@@ -11,6 +10,7 @@ from tests.matrix.cases import EVERYTHING
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update
 from tests.support.stacks import NEW, OLD
 from tests.support.training import Scenario
+from tests.support.worker import TRUSTED
 from tests.trust import test_own_losses as losses
 
 _SMALL = {"model": {"num_hidden_layers": 1}, "prompts": 4}
@@ -46,36 +46,24 @@ def _second_rank(loss):
 
 
 _UNTESTED = Scenario({"gradient_checkpointing": True, "num_iterations": 2}, customise=as_if_untested, **_SMALL)
+_IDLE_ROWS_LATER = _second_rank(functools.partial(losses.from_the_second_step, losses.imitating))
 JOBS = {
     NEW: {
-        "idle rows": (
-            Job(_second_rank(functools.partial(losses.from_the_second_step, losses.imitating))),
-            {"skipping"},
-        ),
-        "a gradient on one rank": (Job(_second_rank(losses.logging_a_gradient)), set()),
-        "a model call": (Job(losses.own(losses.calling_the_model, **_SMALL)), losses.MERGING),
-        "wrapped on one rank": (Job(Scenario(customise=wrap_the_first_ranks_loss, **_SMALL)), set()),
-        "untested": (Job(_UNTESTED), set()),
-        "untested, regrouped": (Job(replace(_UNTESTED, lora={}), {"PATCHER_MAX_TOKENS": "1"}), set()),
+        "idle rows": (Job(_IDLE_ROWS_LATER), losses.MERGING),
+        "idle rows, merged": (Job(_IDLE_ROWS_LATER, TRUSTED), {"batching"}),
+        "a gradient on one rank": (Job(_second_rank(losses.logging_a_gradient)), losses.MERGING),
+        "a model call": (Job(losses.own(losses.calling_the_model, **_SMALL), TRUSTED), losses.MERGING),
+        "wrapped on one rank": (Job(Scenario(customise=wrap_the_first_ranks_loss, **_SMALL)), losses.MERGING),
+        "untested": (Job(_UNTESTED), {"batching"}),
     },
-    OLD: {"padding": (Job(_second_rank(losses.unmasked)), {"packing", "sharing"})},
+    OLD: {"padding": (Job(_second_rank(losses.unmasked)), losses.PADDING | losses.MERGING)},
 }
-_TWO_PASSES = Job(replace(losses.REGROUPED, prompts=12), losses.REGROUPED_FLAGS)
 
 
 @functools.cache
 def launched(engine, release):
     jobs = {name: job for name, (job, _) in JOBS[release].items()}
-    jobs |= {"two passes": _TWO_PASSES} if (engine, release) == ("ddp", NEW) else {}
     return [launch(engine, jobs, patched=patched, release=release) for patched in (True, False)]
-
-
-def checked_ranks(engine, release, name):
-    patched, stock = (each[name] for each in launched(engine, release))
-    for ours, theirs in zip(patched, stock, strict=True):
-        assert_same_update(ours, theirs)
-        assert_same_logs(ours, theirs)
-    return patched
 
 
 @pytest.mark.parametrize(
@@ -83,13 +71,10 @@ def checked_ranks(engine, release, name):
     [(engine, NEW, name) for engine in ENGINES for name in JOBS[NEW]]
     + [("ddp", OLD, "padding"), ("zero3", OLD, "padding")],
 )
-def test_the_update_is_stocks_and_every_rank_has_the_same_features(engine, release, name):
-    lost = JOBS[release][name][1]
-    has_two_passes = engine == "ddp" or name.startswith("untested")
-    for patched in checked_ranks(engine, release, name):
-        assert active_features(patched) == EVERYTHING - lost - (set() if has_two_passes else {"batching"})
-
-
-def test_an_own_loss_is_regrouped_in_two_passes_under_ddp():
-    for patched in checked_ranks("ddp", NEW, "two passes"):
-        assert "runs of a prompt" in patched.status.features["batching"].saved
+def test_the_update_is_stocks_on_every_rank(engine, release, name):
+    patched, stock = (each[name] for each in launched(engine, release))
+    for rank, (ours, theirs) in enumerate(zip(patched, stock, strict=True)):
+        assert_same_update(ours, theirs)
+        assert_same_logs(ours, theirs)
+        skips = engine == "ddp" and not (name.startswith("idle rows") and rank == 1)
+        assert active_features(ours) == EVERYTHING - JOBS[release][name][1] - (set() if skips else {"skipping"})

@@ -124,7 +124,7 @@ CUTS = {
 
 def errors_of_each_cut(scenario, engine):
     """Against each row scored alone. The gradient is summed over the ranks, as the slices' must be."""
-    from replacements._trl.chunk import RunningChunk
+    from replacements._step.chunk import RunningChunk
     from replacements._trl.state import state_of
 
     trainer = engines.build_trainer(scenario, engine)

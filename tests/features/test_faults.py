@@ -18,7 +18,7 @@ from tests.support.worker import NEW
 
 def lose_the_prompts_gradient(even_in_probes=False):
     """Only a token's first copy sends its gradient back."""
-    from replacements._packing.gather import _Select
+    from replacements._layouts.gather import _Select
 
     right = _Select.backward
 
@@ -31,7 +31,7 @@ def lose_the_prompts_gradient(even_in_probes=False):
 
 
 def serve_the_first_micro_batchs_scores():
-    from replacements._trl import chunk
+    from replacements._step import chunk
 
     split = chunk._split
     return mock.patch.object(chunk, "_split", lambda *args: [(parts := split(*args))[0]] * len(parts))
@@ -41,13 +41,13 @@ def skip_negative_advantages():
     def wrong(trainer, inputs):
         return (inputs["advantages"] <= 0).tolist()
 
-    return mock.patch("replacements._trl.loss_terms.rows_without_gradient", wrong)
+    return mock.patch("replacements._trl.loss_terms.idle_rows", wrong)
 
 
 def leave_no_zero_gradient():
-    from replacements._trl.chunk import RunningChunk
+    from replacements._step.chunk import RunningChunk
 
-    return mock.patch("replacements._trl.merging.RunningChunk", lambda merged, _: RunningChunk(merged, False))
+    return mock.patch("replacements._step.merging.RunningChunk", lambda merged, _: RunningChunk(merged, False))
 
 
 def regroup_whatever_the_loss():
@@ -55,9 +55,9 @@ def regroup_whatever_the_loss():
 
 
 def ignore_the_window():
-    from replacements._packing.visibility import Visibility
+    from replacements._layouts.visibility import Visibility
 
-    return mock.patch("replacements._packing.visibility.from_mask_function", return_value=Visibility())
+    return mock.patch("replacements._layouts.visibility.from_mask_function", return_value=Visibility())
 
 
 def with_fault(plant, function, *args):
@@ -82,10 +82,10 @@ def test_a_planted_fault_fails_the_parity_check(workers, plant, scenario):
         assert_same_update(faulty, stock)
 
 
-def test_an_ignored_window_fails_the_comparison_with_rows_alone(workers):
+def test_a_window_that_toy_rows_are_too_short_for_is_found_on_real_rows(workers):
     errors, status = workers(NEW, True)(with_fault, ignore_the_window, errors_and_status, PACKED["a window"], LONG_ROWS)
-    assert status.features["packing"].active  # The probe is too short to see it.
-    assert min(errors.values()) > 1e-3
+    assert "scores a real row" in status.features["packing"].reason
+    assert max(errors.values()) < 2e-5
 
 
 def check_an_interrupted_step(scenario, where):
@@ -107,7 +107,7 @@ def check_an_interrupted_step(scenario, where):
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     state = trainer._patcher_state
-    assert (state.window, state.chunk, state.inspected, state.loss_call) == (None,) * 4
+    assert (state.step, state.loss_call) == (None, None)
     assert not {"compute_loss", "_prepare_inputs"} & vars(trainer).keys()
     assert "train" not in vars(model)
     assert model.config._attn_implementation == "sdpa"
@@ -119,17 +119,21 @@ def check_an_interrupted_step(scenario, where):
 
 @pytest.mark.parametrize("checkpoints", [REENTRANT, NON_REENTRANT], ids=["reentrant", "non-reentrant"])
 @pytest.mark.parametrize("where", ["forward", "recomputation", "between"])
+@pytest.mark.usefixtures("trusted")
 def test_an_exception_leaves_no_state_hook_or_swapped_attention(workers, release, checkpoints, where):
     scenario = Scenario(ONE_AT_A_TIME | checkpoints, prompt_lengths=(5, 9), rewards="distinct")
     workers(release, True)(check_an_interrupted_step, scenario, where)
 
 
 def check_overlapping_swaps():
-    from replacements._model.modules import Modules
-    from replacements._packing.attention import _Swap
+    from replacements._layouts.attention import packed_attention
+    from replacements._layouts.prefix_tree import PrefixTree
+    from replacements._model.patch import ModelPatch
+    from replacements._probes.inspector import Inspector
 
     model = build_trainer(Scenario()).model
-    first, second = (_Swap(Modules(model)).active() for _ in range(2))
+    patch = packed_attention(Inspector().for_scoring(model, model.device), PrefixTree([(5, 6)], share=False))
+    first, second = (ModelPatch(patch.settings).applied() for _ in range(2))
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)

@@ -159,13 +159,6 @@ def add_noise(trainer):
     trainer.model.model.norm.register_forward_hook(in_training)
 
 
-def train_on_a_varying_back_end():
-    from replacements._ops.backends.compiled import CompiledBackend
-
-    with mock.patch.object(CompiledBackend, "batch_invariant", False):
-        training.train(Scenario())
-
-
 _DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 10}
 
 
@@ -176,11 +169,11 @@ _DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_positi
         ((training.train, Scenario(family="opt")), "the model has dropout"),
         ((training.train, Scenario(model=_DYNAMIC)), "rotary frequencies follow"),
         ((training.train, Scenario(customise=add_noise)), "does not give a row the same bits twice"),
-        ((train_on_a_varying_back_end,), "back end is not batch invariant"),
         ((score_with_images,), "cannot match to its rows"),
     ],
-    ids=["dropout", "functional dropout", "dynamic rope", "the probe", "back end", "images"],
+    ids=["dropout", "functional dropout", "dynamic rope", "the probe", "images"],
 )
+@pytest.mark.usefixtures("trusted")
 def test_where_it_cannot_be_given_that_is_an_error(workers, call, reason):
     with pytest.raises(WorkerError, match=f"PATCHER_BATCH_INVARIANT is set, and cannot be honoured: .*{reason}"):
         workers(NEW, True)(*call, flags=INVARIANT)

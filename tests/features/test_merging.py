@@ -175,6 +175,7 @@ OUT_OF_MEMORY = {
 
 
 @pytest.mark.parametrize(("config", "fault", "limit"), OUT_OF_MEMORY.values(), ids=OUT_OF_MEMORY)
+@pytest.mark.usefixtures("trusted")
 def test_a_merged_call_that_runs_out_of_memory_is_redone_and_nothing_is_lost(train_both, config, fault, limit):
     scenario = Scenario(ONE_AT_A_TIME | config | {"max_steps": 3}, customise=fault, **_EVEN)
     patched, stock = train_both(NEW, scenario, PATCHER_MAX_TOKENS=limit)
@@ -194,13 +195,14 @@ def test_a_merged_call_that_runs_out_of_memory_is_redone_and_nothing_is_lost(tra
     ],
     ids=["one micro-batch is too much", "not about memory"],
 )
+@pytest.mark.usefixtures("trusted")
 def test_an_error_that_merging_did_not_cause_is_raised_as_it_is(workers, fault, message):
     with pytest.raises(WorkerError, match=message):
         workers(NEW, True)(training.train, Scenario(ONE_AT_A_TIME, customise=fault, **_EVEN))
 
 
 def train_with_free_memory(scenario, free):
-    with mock.patch("replacements._scoring.budget.free_and_total", return_value=(free, 10**7)):
+    with mock.patch("replacements._step.budget.free_memory", return_value=free):
         return training.train(scenario)
 
 
@@ -209,6 +211,7 @@ def let_vllm_sleep(trainer):
     trainer.args.vllm_gpu_memory_utilization = 0.3
 
 
+@pytest.mark.usefixtures("trusted")
 def test_the_budget_follows_free_memory_and_leaves_room_for_what_is_to_come(workers):
     def largest_call(free, config=None, **others):
         scenario = Scenario(ONE_AT_A_TIME | {"max_steps": 1} | (config or {}), **_EVEN, **others)
@@ -216,7 +219,7 @@ def test_the_budget_follows_free_memory_and_leaves_room_for_what_is_to_come(work
 
     whole_step, one_row = largest_call(10**9), 9 + 7
     assert largest_call(2 * 10**5) <= one_row < largest_call(2 * 10**6) < largest_call(35 * 10**5) <= whole_step
-    assert largest_call(35 * 10**5, customise=let_vllm_sleep) <= one_row
+    assert largest_call(35 * 10**5, customise=let_vllm_sleep) == largest_call(35 * 10**5)  # It has let go.
     assert largest_call(35 * 10**5, model={"vocab_size": 5000}) <= one_row  # Its gradients and optimizer state.
     assert largest_call(10**8, customise=hook_the_head) <= one_row < largest_call(10**8)  # A chunk of its logits.
     deep = {"num_hidden_layers": 8}
@@ -224,8 +227,8 @@ def test_the_budget_follows_free_memory_and_leaves_room_for_what_is_to_come(work
 
 
 def estimated_and_true_bytes(scenario):
-    from replacements._model import costs
-    from replacements._model.inspected import inspect_model
+    from replacements._probes.inspector import Inspector
+    from replacements._probes.memory import bytes_per_token
     from tests.support.batches import padded
 
     trainer = training.build_trainer(scenario)
@@ -233,7 +236,7 @@ def estimated_and_true_bytes(scenario):
     if trainer.args.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     batch = padded([([5 + row] * 50, [7] * 150) for row in range(8)])
-    estimate = costs.bytes_per_token(inspect_model(model, model.device, None), model.device, 200) * batch[0].numel()
+    estimate = bytes_per_token(Inspector().for_scoring(model, model.device), model.device, 200) * batch[0].numel()
     trainer._get_per_token_logps_and_entropies(model, *batch)  # The probes.
     return estimate, peak_bytes(lambda: trainer._get_per_token_logps_and_entropies(model, *batch)[0].sum().backward())
 
@@ -307,6 +310,7 @@ def log_from_a_hook(trainer):
     trainer.model.model.norm.register_forward_hook(lambda *ignored: trainer._metrics["train"]["hooked"].append(1.0))
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_metric_from_a_hook_outlives_regrouping(train_both):
     patched, stock = train_both(NEW, Scenario(ONE_AT_A_TIME, customise=log_from_a_hook), PATCHER_MAX_TOKENS="30")
     assert stock.logs[1]["hooked"] == 1
@@ -342,9 +346,9 @@ def inspections_and_module_walks(scenario):
     return sum(call.kwargs.get("inside_layers", True) for call in walks.call_args_list)
 
 
-def test_the_modules_are_walked_twice_a_step_however_many_calls_it_has(workers):
+def test_the_modules_are_walked_once_in_a_run_that_leaves_them_alone(workers):
     scenario = Scenario(ONE_AT_A_TIME | {"max_steps": 3})
-    assert workers(NEW, True)(inspections_and_module_walks, scenario, flags={"PATCHER_MAX_TOKENS": "1"}) == 2 * 3
+    assert workers(NEW, True)(inspections_and_module_walks, scenario, flags={"PATCHER_MAX_TOKENS": "1"}) == 1
 
 
 def train_through_flash(scenario):

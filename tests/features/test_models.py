@@ -51,6 +51,7 @@ PACKED = {
 
 
 @pytest.mark.parametrize("name", PACKED)
+@pytest.mark.usefixtures("trusted")
 def test_packed_and_shared_rows_equal_each_row_alone(workers, release, name):
     errors, status = workers(release, True)(errors_and_status, PACKED[name], LONG_ROWS)
     assert status.features["packing"].active
@@ -90,13 +91,14 @@ NOT_PLAIN = {
 
 
 @pytest.mark.parametrize("name", NOT_PLAIN)
+@pytest.mark.usefixtures("trusted")
 def test_other_models_share_by_another_route(workers, release, name):
     scenario, routes = NOT_PLAIN[name]
     if (release, name) == (OLD, "recurrence"):
         scenario = Scenario(family="rwkv")  # Its Mamba imports the environment's `kernels`, which is too new for it.
     errors, status = workers(release, True)(errors_and_status, scenario)
     assert status.features["head"].active
-    assert status.features["sharing"] == (True, f"route: {routes.get(release, 'distinct tokens')}")
+    assert status.features["sharing"][:2] == (True, f"route: {routes.get(release, 'distinct tokens')}")
     assert ("position-wise modules, since the model" in status.features["packing"].reason) == (release not in routes)
     assert max(errors.values()) < 2e-5, errors
 
@@ -136,7 +138,6 @@ AS_TRL_PADDED = {
         "OPTDecoder draws noise once for each call",
     ),
     "separate experts": (OLD, Scenario(family="mixtral", model={"num_local_experts": 32}), "zero or absent"),
-    "a loss on hidden states": (NEW, Scenario(subclass=reading_hidden_states), "hooks inside the model"),
 }
 
 
@@ -186,3 +187,9 @@ def test_operators_and_host_reads_do_not_grow_with_the_rows(workers):
     assert run(operators_run, layers=1, groups=32) == (operators, 1, reads)
     assert run(operators_run, layers=4, groups=2)[1:] == (4, reads)
     assert run(operators_run, layers=1, groups=64, longest=450)[1] <= 8
+
+
+def test_a_loss_that_hooks_the_model_for_its_hidden_states_gets_trls_calls(train_both):
+    patched, stock = train_both(NEW, Scenario(subclass=reading_hidden_states))
+    assert_same_update(patched, stock, tolerance=0)
+    assert "has the hook" in patched.status.features["packing"].reason

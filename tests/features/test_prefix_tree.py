@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replacements._packing import flash
-from replacements._packing.batched import BatchedAttention, _cpu_kernel_takes_groups, fused_attention
-from replacements._packing.gather import Gather
-from replacements._packing.prefix_tree import PrefixTree, TreeSize
-from replacements._packing.visibility import Visibility, from_mask_function
+from replacements._layouts import flash
+from replacements._layouts.batched import BatchedAttention, _cpu_kernel_takes_groups, fused_attention
+from replacements._layouts.gather import Gather
+from replacements._layouts.prefix_tree import PrefixTree, TreeSize
+from replacements._layouts.visibility import Visibility, from_mask_function
 from replacements._step_aside import StepAside
 from tests.support.comparing import relative_error
 from tests.support.flash import flash_on_a_cpu

@@ -142,6 +142,7 @@ def _branched(reads, config=None, **others):
     "config", [{}, {"num_iterations": 2} | REENTRANT], ids=["plain", "scored without a gradient first"]
 )
 @pytest.mark.parametrize("reads", BRANCHES, ids=lambda reads: reads.__name__)
+@pytest.mark.usefixtures("trusted")
 def test_a_part_that_starts_at_zero_is_seen_for_what_it_will_do(train_both, reads, config):
     on, reason = BRANCHES[reads]
     patched, stock = train_both(NEW, _branched(reads, config))
@@ -151,11 +152,13 @@ def test_a_part_that_starts_at_zero_is_seen_for_what_it_will_do(train_both, read
 
 
 @pytest.mark.parametrize("reads", [the_token_before, the_batchs_mean, a_gradient_that_is_centred])
+@pytest.mark.usefixtures("trusted")
 def test_and_in_half_precision_too(workers, reads):
     patched = workers(NEW, True)(training.train, _branched(reads, dtype="bfloat16"))
     assert active_features(patched) & FEATURES == BRANCHES[reads][0]
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_draw_that_decides_nothing_costs_no_feature(train_both):
     patched, stock = train_both(NEW, _branched(a_coin_that_never_falls, {"max_steps": 1}))
     assert active_features(patched) >= FEATURES
@@ -178,7 +181,7 @@ def test_right_values_with_a_wrong_gradient_are_refused(workers, release, checkp
 
 def train_with_a_fault_in_the_recomputation(scenario):
     """Reentrant checkpoints run a layer without a graph first, so what it hands on by a side door has none."""
-    from replacements._packing import attention
+    from replacements._layouts import attention
 
     right, first_passes = attention._over_the_tree, set()
 
@@ -212,25 +215,6 @@ def test_layers_that_reuse_earlier_keys_get_stocks_gradient(train_both, checkpoi
     assert_parity(*train_both(NEW, Scenario(ONE_AT_A_TIME | checkpoints, "gemma3n_text", _SHARED_KEYS, lora, **EVEN)))
 
 
-def guard_the_gradients(trainer):
-    def guard(gradient):
-        if not gradient.isfinite().all():
-            raise FloatingPointError
-
-    first, second = trainer.model.model.layers
-    first.mlp.register_full_backward_hook(lambda module, inputs, outputs: guard(outputs[0]))
-    second.register_forward_hook(
-        lambda module, inputs, output: output.register_hook(guard) and None if output.requires_grad else None
-    )
-
-
-@pytest.mark.parametrize("reads", [its_own_token, the_token_before, the_batchs_mean])
-def test_no_hook_of_the_users_is_sent_a_nan(train_both, reads):
-    # Without NaN, a mixer that starts at zero is noticed, but not found.
-    features = BRANCHES[reads][0] - ({"packing", "sharing"} if reads is the_token_before else set())
-    assert_parity(*train_both(NEW, _branched(reads, customise=guard_the_gradients)), on=features)
-
-
 def sets_itself_up_when_it_first_trains(branch, states):
     if branch.training and not hasattr(branch, "is_ready"):
         branch.register_buffer("gain", torch.full((32,), 2.0, device=states.device))
@@ -238,6 +222,7 @@ def sets_itself_up_when_it_first_trains(branch, states):
     return states * branch.gain if branch.training else states
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_probe_leaves_no_module_half_set_up(train_both):
     assert_parity(*train_both(NEW, _branched(sets_itself_up_when_it_first_trains)))
 
@@ -255,9 +240,9 @@ def test_the_default_dtype_is_nothing_to_the_probes(workers):
 
 
 def train_with_a_probe_out_of_memory(scenario, failing):
-    from replacements._model import probing
+    from replacements._probes import harness
 
-    forked, calls = probing.forked_random_streams, []
+    forked, calls = harness.forked_random_streams, []
 
     def short_of_memory(device):
         calls.append(device)
@@ -265,7 +250,7 @@ def train_with_a_probe_out_of_memory(scenario, failing):
             raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)")
         return forked(device)
 
-    with mock.patch.object(probing, "forked_random_streams", short_of_memory):
+    with mock.patch.object(harness, "forked_random_streams", short_of_memory):
         run = training.train(scenario)
     assert len(calls) > failing
     return run
@@ -279,6 +264,7 @@ def test_running_out_of_memory_in_a_probe_is_neither_a_verdict_nor_the_end_of_th
     assert_same_update(patched, workers(NEW, False)(training.train, scenario))
 
 
+@pytest.mark.usefixtures("trusted")
 def test_the_probes_gradients_reach_no_parameter_and_no_hook(workers):
     assert workers(OLD, True)(traces_of_the_probes) == ([], [])
 

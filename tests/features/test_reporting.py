@@ -62,7 +62,7 @@ def test_the_logged_shares_are_those_counted_against_stock_trl(forks, release):
 
 
 def test_a_subclass_with_one_flat_table_of_metrics_is_left_alone():
-    from replacements._trl import savings
+    from replacements._step import savings
 
     trainer = mock.Mock(_metrics=collections.defaultdict(list, kl=[0.5]))
     trainer.accelerator.sync_gradients = True

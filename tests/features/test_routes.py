@@ -109,7 +109,7 @@ def _share_of_flops(scenario):
 
 @pytest.mark.parametrize("family", ["lfm2", "falcon_mamba", "bloom"])
 def test_the_saving_is_real(workers, family):
-    scenario = on(family, {"num_generations": 8, "max_steps": 1}, prompt_lengths=(120, 120), rewards="distinct")
+    scenario = on(family, {"num_generations": 8}, prompt_lengths=(120, 120), rewards="distinct")
     ours, theirs = (workers(NEW, patched)(_share_of_flops, scenario) for patched in (True, False))
     assert ours < {"lfm2": 0.4, "falcon_mamba": 0.7, "bloom": 0.7}[family] * theirs  # With the probes, at width 32.
 
@@ -156,27 +156,27 @@ def test_a_router_loss_that_counts_a_prompt_once_would_show(workers):
 
 
 def give_every_row_the_first_prompts_state():
-    from replacements._packing.fork import _States
+    from replacements._layouts.fork import _States
 
     copied = _States.copied
     return mock.patch.object(_States, "copied", lambda it, owners: copied(it, lambda s: owners(s[:1].expand_as(s))))
 
 
 def lose_the_states_gradient():
-    from replacements._packing.fork import _States
+    from replacements._layouts.fork import _States
 
     copied = _States.copied
     return mock.patch.object(_States, "copied", lambda it, owners: copied(it, lambda state: owners(state.detach())))
 
 
 def let_state_run_on_into_the_next_row():
-    from replacements._packing.rows import Rows
+    from replacements._layouts.rows import Rows
 
     return mock.patch.object(Rows, "on_rows", lambda rows, forward: forward)
 
 
 def serve_the_first_rows_tokens():
-    from replacements._packing.rows import Rows
+    from replacements._layouts.rows import Rows
 
     right = Rows.from_tree
 
@@ -225,6 +225,7 @@ def _with_fused_kernel(model):
         layer.conv.forward = functools.partial(forward, layer.conv.forward)
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_mixer_keeps_a_kernel_that_forking_would_cost_it(train_both):
     patched, stock = train_both(NEW, on("lfm2", change=_with_fused_kernel))
     assert_parity(patched, stock)
@@ -252,8 +253,8 @@ def _layers_without_keys(family):
 
 
 def test_a_table_of_positions_is_not_taken_for_a_tree_of_the_same_length():
-    from replacements._packing.prefix_tree import PrefixTree
-    from replacements._packing.rows import Rows
+    from replacements._layouts.prefix_tree import PrefixTree
+    from replacements._layouts.rows import Rows
 
     rows = Rows(PrefixTree([(1, 2, 3), (1, 2, 4)], share=True), torch.device("cpu"), width=4)
     noisy, rotary = torch.arange(8.0).view(2, 4, 1), torch.arange(4.0).view(1, 4, 1)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replacements._packing.prefix_tree import TreeSize
+from replacements._layouts.prefix_tree import TreeSize
 from replacements._scoring import schedule
 from replacements._scoring.schedule import Budget, Call, Policy, Row
 
@@ -58,8 +58,8 @@ def test_every_row_runs_once_and_no_merged_call_is_over_budget(rows, size, limit
         assert not invariant or all(len(call.rows) <= 1 for call in calls)
 
 
-def lengths(rows, budget, largest=list):
-    return [len(span) for span, _ in schedule.chunks(schedule.split(rows_of(*rows), 1), SHARED, budget, largest)]
+def lengths(rows, budget, all_reduce_max=list):
+    return [len(span) for span, _ in schedule.chunks(schedule.split(rows_of(*rows), 1), SHARED, budget, all_reduce_max)]
 
 
 def test_past_the_hosts_share_only_rows_that_reuse_a_prompt_are_merged():

@@ -181,7 +181,7 @@ _WAITING = ["batching", "merging"]
 STEPPING_ASIDE = {
     "own mask": (
         Scenario({"off_policy_mask_threshold": 1.0}, subclass=with_its_own_mask),
-        {},
+        dict.fromkeys(_WAITING, "its own get_off_policy_mask"),
     ),
     "callback": (
         Scenario(ONE_AT_A_TIME | {"max_steps": 6}, customise=end_the_epoch_inside_a_step),
@@ -194,7 +194,8 @@ STEPPING_ASIDE = {
     "router": (SCENARIOS[NEW, "router loss"], dict.fromkeys(["skipping", "batching"], "router's loss")),
     "own loss": (
         Scenario(ONE_AT_A_TIME, subclass=test_loss.shifting_advantages),
-        {"skipping": "Shifting has its own _compute_loss, which trains on rows"},
+        {"skipping": "Shifting has its own _compute_loss, which trains on rows"}
+        | dict.fromkeys(_WAITING, "its own _compute_loss"),
     ),
     "own step": (Scenario(ONE_AT_A_TIME, subclass=with_its_own_step), dict.fromkeys(_WAITING, "its own training_step")),
     "gradient hooks": (
@@ -231,7 +232,7 @@ def add_row_fields(trainer):
         return scored | {"as_list": first.tolist(), "as_cube": first.view(-1, 1, 1).repeat(1, 2, 3), "nothing": None}
 
     def check_inputs(*ignored):
-        if call := trainer._patcher_state.loss_call:
+        if (call := trainer._patcher_state.loss_call) and training.is_training(trainer.model):
             inputs = call.inputs
             assert inputs["as_list"] == inputs["as_cube"][:, 1, 2].tolist() == inputs["completion_ids"][:, 0].tolist()
             assert len({tuple(prompt) for prompt in inputs["prompt_ids"].tolist()}) == 1
@@ -240,6 +241,7 @@ def add_row_fields(trainer):
     trainer.model.get_input_embeddings().register_forward_pre_hook(check_inputs)
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_group_sits_in_one_micro_batch_and_every_field_follows_its_row(workers, release):
     scenario = Scenario({"gradient_accumulation_steps": 4}, customise=add_row_fields)
     assert "batching" in active_features(workers(release, True)(training.train, scenario, flags=NO_MERGING))

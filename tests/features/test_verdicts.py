@@ -152,15 +152,16 @@ def features_for_a_second_trainer():
     return before, patcher.status().features["sharing"].reason
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_new_trainer_probes_again(workers):
     assert workers(NEW, True)(features_for_a_second_trainer) == ("route: prefix tree", "route: distinct tokens")
 
 
 def probes_in_each_step(scenario):
-    from replacements._model import probing
+    from replacements._probes import harness
 
     trainer, counts = training.build_trainer(scenario), []
-    with mock.patch.object(probing, "forked_random_streams", wraps=probing.forked_random_streams) as probes:
+    with mock.patch.object(harness, "forked_random_streams", wraps=harness.forked_random_streams) as probes:
         log = trainer.log
         trainer.log = lambda logs, *rest: (
             counts.append(probes.call_count) if "loss" in logs else None,
@@ -196,6 +197,7 @@ _BUSY |= {"per_device_eval_batch_size": 4, "save_strategy": "steps", "save_steps
     ],
     ids=["a reference model", "LoRA", "a schedule and counters"],
 )
+@pytest.mark.usefixtures("trusted")
 def test_a_warm_step_runs_no_probe(workers, release, scenario):
     counts = workers(release, True)(probes_in_each_step, scenario)
     assert counts[0] > 0

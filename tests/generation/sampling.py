@@ -12,8 +12,8 @@ from tests.support.models import EOS, word
 from tests.support.training import Scenario
 
 ENDS_EARLY = {"sequence_bias": [[[EOS], 5.0]]}
-EAGER = {"shared prefill", "dropping finished rows", "the static cache", "traced layers", "keeping scores"}
-TURNS, GRAPHS, START = "the cache between turns", "graphs", "the common start"
+EAGER = {"shared prefill", "dropping finished rows", "the static cache", "traced layers"}
+TURNS, GRAPHS, START = "the cache between turns", "graphs", "prefix caching"
 TRACED, COMPILED = "traced layers", "compiled layers"
 TOO_SHORT = f"without {COMPILED}, since the run is not known to be long enough to repay compiling"
 _TEMPLATE = "{% for each in messages %}<2> {{ each.content }} <1> {% endfor %}{{ '<3>' if add_generation_prompt }}"

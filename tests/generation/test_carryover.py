@@ -15,20 +15,6 @@ from tests.support.stacks import NEW
 _ONE_STEP = {"max_steps": 1}
 
 
-def moving_the_weights_after_generation(trainer):
-    score = trainer.reward_funcs[0]
-
-    @torch.no_grad()
-    def reward(**arguments):
-        trainer.model.model.norm.weight.mul_(1.5)
-        return score(**arguments)
-
-    trainer.reward_funcs[0] = reward
-
-
-def test_scores_are_not_reused_once_the_weights_have_moved(workers):
-    patched, stock = both(workers, NEW, train_with, sampled(rewards="equal"), moving_the_weights_after_generation)
-    assert_same_run(patched, stock)
 
 
 @contextlib.contextmanager
@@ -62,14 +48,6 @@ def during(name, change, trainer):
             return method(*args, **kwargs)
 
     setattr(trainer, name, changed)
-
-
-@pytest.mark.parametrize("change", [other_weights, other_frozen_weights, no_adapter])
-def test_scores_from_another_model_are_not_reused(workers, change):
-    scenario = sampled(_ONE_STEP, rewards="equal", lora={})
-    patched, stock = both(workers, NEW, train_with, scenario, functools.partial(during, "_generate", change))
-    assert_same_run(patched, stock)
-    assert "keeping scores" in parts(patched), reason(patched)
 
 
 @pytest.mark.parametrize("change", [other_weights, other_frozen_weights, no_adapter])

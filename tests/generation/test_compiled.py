@@ -185,6 +185,7 @@ def test_a_batch_of_one_row_needs_no_other_kernel(workers):
     assert seen.compilations == 1
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_picture_model(workers):
     run, _, _ = with_pictures(workers, "qwen2_5_vl", [[1], [7], [13], [19]], flags=ALWAYS, max_steps=1)
     assert parts(run) >= {COMPILED, "shared pictures"}, reason(run)
@@ -211,6 +212,7 @@ def _frames():
         yield frame
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_layer_with_a_users_code_runs_eagerly_beside_the_others(workers):
     run, seen = compared(workers, sampled(), counting_its_calls, flags=ALWAYS | {"PATCHER_DISABLE": "head"})
     assert COMPILED in parts(run)
@@ -260,6 +262,7 @@ def with_hub_kernels(trainer):
             vars(module).update(forward=MethodType(forward, module), _kernel_repo="a repository")
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_layer_with_kernels_from_the_hub_is_compiled_from_its_own_code(workers):
     assert_all_compiled(*compared(workers, sampled(), with_hub_kernels))
 

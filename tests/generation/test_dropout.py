@@ -64,7 +64,7 @@ def logits_of_the_third_token(rate):
         with mock.patch.object(torch, "multinomial", draw):
             for _ in range(_CALLS):
                 trainer._generate(["<5> <6>"] * _ROWS)
-    status = trainer._patcher_state.run.status("") if hasattr(trainer, "_patcher_state") else None
+    status = trainer._patcher_state.history.run.status("") if hasattr(trainer, "_patcher_state") else None
     return torch.stack(seen[2::3]), status and status.features["generation"].reason
 
 

@@ -45,6 +45,7 @@ def masking_only_in_company(trainer):
 @pytest.mark.parametrize(
     ("group", "system_prompt", "part"), [(8, 0, "shared prefill"), (2, 40, START)], ids=["one prompt", "one start"]
 )
+@pytest.mark.usefixtures("trusted")
 def test_a_padded_row_never_meets_a_mixer_alone(workers, group, system_prompt, part):
     batch = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "num_generations": group}
     config = _ONE_STEP | batch | {"pad_to_multiple_of": 64}

@@ -51,9 +51,9 @@ _SETTINGS = {
 def test_every_part_is_on(train_both, release, name):
     patched, stock = train_both(release, _SETTINGS[name])
     assert_same_run(patched, stock)
-    assert parts(patched) >= EAGER - {"keeping scores", TRACED}, reason(patched)
+    assert parts(patched) >= EAGER - {TRACED}, reason(patched)
     assert (TRACED in parts(patched)) != ((name, release) == ("experts", OLD))  # Those choose their tokens on the host.
-    others = reason(patched).replace("without keeping scores, since the router's loss", "").replace(TOO_SHORT, "")
+    others = reason(patched).replace(TOO_SHORT, "")
     assert "since" not in others or (name, release) == ("experts", OLD)
     assert len({len(row) for batch in stock.samples for row in batch}) > 2
     assert patched.tokens < stock.tokens
@@ -64,7 +64,7 @@ def test_every_part_is_on(train_both, release, name):
 def test_hybrids_and_reused_keys(train_both, tiny, graphs):
     patched, stock = train_both(NEW, sampled({"max_steps": 1}, tiny=tiny), PATCHER_GRAPHS=graphs)
     assert_same_run(patched, stock)
-    assert parts(patched) >= {"shared prefill", "keeping scores", TRACED}, reason(patched)
+    assert parts(patched) >= {"shared prefill", TRACED}, reason(patched)
     assert graphs == "1" or "dropping finished rows" in parts(patched)
     assert (GRAPHS in parts(patched)) == (graphs == "1" and tiny != "falcon_mamba"), reason(patched)
 
@@ -106,17 +106,6 @@ def test_a_tool_loop_keeps_its_cache(workers, model, graphs):
     assert stock.logs[0]["tools/call_frequency"] > 1.5
     prefilled, stocks = (sum(each for each in run.calls if each > 8) for run in (patched, stock))
     assert prefilled < 0.5 * stocks
-
-
-@pytest.mark.parametrize("release", [NEW, OLD])
-def test_rows_without_a_gradient_are_not_scored_again(train_both, release):
-    scenario = sampled({"temperature": 0.8, "per_device_eval_batch_size": 8}, rewards="equal", evaluate=True)
-    patched, stock = train_both(release, scenario)
-    assert_same_run(patched, stock)
-    assert "keeping scores" in parts(patched)
-    assert patched.tokens_with_gradient == 2 * len(patched.gradients)  # The stand-in that brings a gradient of zero.
-    assert max(patched.calls) <= 2 * 9  # The prefill of two prompts.
-    assert stock.logs[0]["entropy"] > 0
 
 
 def test_the_logged_savings_count_generation(train_both):

@@ -51,6 +51,7 @@ def with_pictures(workers, family, pictures, change=really_sampling, flags=None,
 
 
 @pytest.mark.parametrize("family", processors.FAMILIES)
+@pytest.mark.usefixtures("trusted")
 def test_rows_with_none_one_or_several_pictures(workers, family):
     """The first two prompts have one text."""
     run, ours, stocks = with_pictures(
@@ -67,6 +68,7 @@ def test_rows_with_none_one_or_several_pictures(workers, family):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
+@pytest.mark.usefixtures("trusted")
 def test_a_frozen_towers_encoding_serves_the_update_too(workers, family):
     settings = {"trains": "text", "max_steps": 1, "generation_kwargs": {}}
     run, ours, stocks = with_pictures(
@@ -103,6 +105,7 @@ def sampling_with_tools(trainer):
     return in_a_tool_loop(trainer, turns=3)
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_tool_loop_keeps_the_cache_of_each_rows_own_picture(workers):
     run, _, _ = with_pictures(workers, "qwen2_5_vl", [[1], [7], [13], [19]], sampling_with_tools, max_steps=1)
     assert TURNS in parts(run), reason(run)

@@ -96,7 +96,7 @@ def test_it_can_be_switched_off_and_needs_no_other_feature(train_both):
     alone, _ = train_both(NEW, sampled(_ONE_STEP), PATCHER_DISABLE="head")
     for run in (without, alone):
         assert_same_run(run, stock)
-    assert (parts(without), parts(alone)) == (set(), EAGER - {"keeping scores"})
+    assert (parts(without), parts(alone)) == (set(), EAGER)
 
 
 def hook_a_layer(trainer):
@@ -113,7 +113,7 @@ def hook_a_layer(trainer):
     [
         (sampled(_ONE_STEP, model={"attention_dropout": 0.3}), "draws random numbers"),
         (sampled(_ONE_STEP | {"neftune_noise_alpha": 5.0}), "draws random numbers"),
-        (sampled(_ONE_STEP, customise=hook_a_layer), "hooks"),
+        (sampled(_ONE_STEP, customise=hook_a_layer), "has the hook steer"),
     ],
     ids=["in attention", "NEFTune", "a hook"],
 )
@@ -133,6 +133,7 @@ def test_rotary_frequencies_that_follow_the_longest_row_keep_every_row_running(t
     assert "rotary frequencies" in reason(patched)
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_model_that_reads_values_on_the_host_gets_no_graphs(train_both):
     patched, stock = train_both(NEW, sampled(_ONE_STEP, customise=branch_on_a_value), PATCHER_GRAPHS="1")
     assert_same_run(patched, stock)
@@ -171,8 +172,8 @@ def rows_mixed_up(right, cache, row, **options):
     return right(cache, 0, **options)
 
 
-def replaying_nothing(right, recording):
-    pass
+def replaying_nothing(right, graph, *arguments):
+    return graph._output if graph.is_captured else right(graph, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def replaying_nothing(right, recording):
         ("shared prefill", ("decoder_call:DecoderCall", "contents", all_prompts_alike)),
         (START, ("decoder_call:DecoderCall", "run_columns", start_cut_short)),
         (TURNS, ("turns", "row_of", rows_mixed_up)),
-        (GRAPHS, ("replay:Recording", "replay", replaying_nothing)),
+        (GRAPHS, ("replay:Graph", "__call__", replaying_nothing)),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

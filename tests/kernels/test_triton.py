@@ -128,8 +128,10 @@ def launches(dtype):
     with mock.patch.object(triton_backend, "_launch") as launch:
         backend = triton_backend.TritonBackend()
         backend.tile_dtype = lambda dtype, device: dtype
-        with mock.patch("replacements._ops.backends.self_check._first_difference", return_value=None):
-            backend.batch_invariant = False
+        with (
+            mock.patch("replacements._ops.backends.self_check._first_difference", return_value=None),
+            mock.patch("torch.equal", return_value=True),
+        ):
             disagreement(backend, torch.device("cpu"))
     return {call.args[0]: call.args[2:] for call in launch.call_args_list if call.args[2].dtype == dtype}
 

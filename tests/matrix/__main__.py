@@ -12,7 +12,7 @@ from packaging.version import Version
 from tests.matrix.cases import EVERYTHING
 from tests.matrix.check import check_release
 from tests.support.forks import Forks
-from tests.support.stacks import ALL_RELEASES, EARLIER_PATCHES, ROOT
+from tests.support.stacks import ALL_RELEASES, EARLIER_PATCHES, NEW, OLDER_TRANSFORMERS, ROOT
 from tests.support.worker import WorkerError
 
 PAGE = ROOT / "docs" / "compatibility.md"
@@ -40,9 +40,10 @@ def main():
         parser.error(f"not listed in requirements/trl-releases: {', '.join(sorted(strangers))}")
     forks, lines, failed = Forks(), [], []
     try:
-        for release in chosen or known:
+        older = [(NEW, stack) for stack in OLDER_TRANSFORMERS if not chosen]
+        for release, stack in [(each, None) for each in chosen or known] + older:
             try:
-                lines.append(line_of(check_release(forks, release)))
+                lines.append(line_of(check_release(forks, release, stack)))
                 print(lines[-1], end="", flush=True)
             except (AssertionError, WorkerError):
                 traceback.print_exc()

@@ -71,9 +71,8 @@ CASES = [
     Case("KL", "<0.17", _KL, _UNMOVED - {"skipping"}),
     Case("KL", ">=0.17,<0.22", _KL, EVERYTHING - {"skipping", "batching"}),
     Case("KL", ">=0.22", _KL, EVERYTHING - {"skipping"}),
-    Case("subclass", "<0.17", _SUBCLASS, HEAD_ONLY),
-    Case("subclass", ">=0.17,<1.14", _SUBCLASS, EVERYTHING - {"packing", "sharing", "skipping"}),
-    Case("subclass", ">=1.14", _SUBCLASS, EVERYTHING - {"skipping"}),
+    Case("subclass", "<1.14", _SUBCLASS, HEAD_ONLY),
+    Case("subclass", ">=1.14", _SUBCLASS, _UNMOVED - {"skipping"}),
     Case("float32 head", ">=0.25", Scenario({"cast_lm_head_to_fp32": True, "max_steps": 1}), EVERYTHING),
     Case("RLOO", ">=0.22", _RLOO, EVERYTHING),
     Case("luspo", ">=0.28,<1.10", Scenario(_LUSPO), HEAD_ONLY),
@@ -109,7 +108,8 @@ def train_without_fingerprints(release):
                 each: it for each, it in releases.items() if Version(each).release[:2] < Version(release).release[:2]
             }
 
-        tested = {trainer: earlier(releases) for trainer, releases in json.loads(_identify.TESTED.read_text()).items()}
+        tested = json.loads(_identify.TESTED.read_text())
+        tested |= {trainer: earlier(tested[trainer]) for trainer in _identify.TRAINERS}
         _identify.TESTED = Path(os.environ["XDG_CACHE_HOME"], "tested.json")
         _identify.TESTED.write_text(json.dumps(tested))
     return train_cases(release)[1]

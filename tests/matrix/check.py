@@ -21,8 +21,8 @@ class Row(NamedTuple):
     """The largest relative difference of a case's update from stock's."""
 
 
-def check_release(forks, release):
-    (transformers, ours), (_, theirs) = forks.both(release, train_cases, release)
+def check_release(forks, release, stack=None):
+    (transformers, ours), (_, theirs) = forks.both(release, train_cases, release, stack=stack)
     for case, patched, stock in zip(cases_for(release), ours, theirs, strict=True):
         try:
             _check_case(release, case, patched, stock)

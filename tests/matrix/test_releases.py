@@ -7,11 +7,14 @@ import re
 import pytest
 
 from patcher.transforms import identify, rewrite
-from patcher.transforms._identify import TESTED
+from patcher.transforms._identify import SUBCLASS_LOSSES, TESTED
+from tests.generation.sampling import assert_same_run, parts, sampled
 from tests.matrix.__main__ import PAGE, line_of, with_table
+from tests.matrix.cases import EVERYTHING
 from tests.matrix.check import Row, check_release
-from tests.matrix.fingerprints import MODULES, releases_with
-from tests.support.stacks import ALL_RELEASES, EARLIER_PATCHES, trl_source
+from tests.matrix.fingerprints import MODULES, releases_with, subclass_losses
+from tests.support import training
+from tests.support.stacks import ALL_RELEASES, EARLIER_PATCHES, NEW, OLDER_TRANSFORMERS, trl_source
 
 KINDS = {
     "0.16.1": "the loss in compute_loss",
@@ -29,6 +32,22 @@ _EDITED |= {"_get_per_token_logps", "_get_per_token_logps_and_entropies"}
 @pytest.mark.parametrize("version", KINDS)
 def test_a_release_of_each_kind_trains_as_stock_does(forks, version):
     assert check_release(forks, version).features >= {"head", "native", "packing", "sharing", "skipping"}
+
+
+@pytest.mark.parametrize("stack", OLDER_TRANSFORMERS)
+def test_the_newest_release_trains_as_stock_does_on_an_older_transformers(forks, stack):
+    row = check_release(forks, NEW, stack)
+    assert (row.transformers, row.features) == (f"{stack.removeprefix('transformers-')}.0", EVERYTHING)
+
+
+@pytest.mark.parametrize("stack", OLDER_TRANSFORMERS)
+def test_and_a_hybrid_samples_stocks_tokens_from_one_padded_prompt(forks, stack):
+    batch = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "num_generations": 8}
+    hybrid = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}
+    scenario = sampled(batch | {"pad_to_multiple_of": 16}, family="lfm2", model=hybrid, rewards="distinct")
+    patched, stock = forks.both(NEW, training.train, scenario, stack=stack)
+    assert_same_run(patched, stock)
+    assert "shared prefill" in parts(patched)
 
 
 def methods(source):
@@ -62,7 +81,12 @@ def test_the_fingerprints_and_the_table_list_every_release():
     tested = json.loads(TESTED.read_text())
     for trainer in MODULES:
         assert list(tested[trainer]) == releases_with(trainer, ALL_RELEASES + EARLIER_PATCHES)
-    assert re.findall(r"^\| (\d+\.\d+\.\d+) \|", PAGE.read_text(), re.MULTILINE) == list(tested["GRPOTrainer"])
+    listed = re.findall(r"^\| (\d+\.\d+\.\d+) \|", PAGE.read_text(), re.MULTILINE)
+    assert listed == [*tested["GRPOTrainer"], *[NEW] * len(OLDER_TRANSFORMERS)]
+
+
+def test_the_fingerprints_list_the_losses_of_trls_own_subclasses():
+    assert json.loads(TESTED.read_text())[SUBCLASS_LOSSES] == subclass_losses() != []
 
 
 def test_writing_the_table_leaves_the_rest_of_the_page():

@@ -45,7 +45,7 @@ def rounded_to(dtype, trainer):
 
 def train_and_count_flash(scenario):
     """The tokens of each launch. The self-check's and the probes' are few."""
-    from replacements._packing.flash import FlashAttention
+    from replacements._layouts.flash import FlashAttention
 
     with (
         flash_on_a_cpu() if DEVICE == "cpu" else contextlib.nullcontext(),

@@ -85,9 +85,9 @@ EXPERIMENTAL = {
     "GMPO": (experimental("gmpo.GMPO", OFF_POLICY), EVERYTHING),
     "MiniLLM": (
         experimental("minillm.MiniLLM", {"max_steps": 1}, subclass=with_a_teacher),
-        ON_EVERY_ROW - {"batching", "merging"},
+        HEAD_ONLY,
     ),
-    "DPPO": (experimental("dppo.DPPO", _DPPO, lora={}, customise=generate_with_logits), ON_EVERY_ROW),
+    "DPPO": (experimental("dppo.DPPO", _DPPO, lora={}, customise=generate_with_logits), HEAD_ONLY | {"merging"}),
     "PAPO": (experimental("papo.PAPO", {"loss_type": "grpo"}, subclass=on_a_vision_model), HEAD_ONLY),
 }
 
@@ -155,8 +155,8 @@ def with_its_own_loss(base):
     ids=["calls TRL's loss", "adds a term on padding", "trains on padding and on rows without advantage"],
 )
 def test_a_subclass_gets_trls_scores_at_padding_too(train_both, release, scenario, reads_everything):
-    features = ON_EVERY_ROW - {"packing", "sharing"} if release == OLD else ON_EVERY_ROW
-    assert_trained_the_same(*train_both(release, scenario), features if reads_everything else EVERYTHING)
+    features = HEAD_ONLY | ({"packing", "sharing"} if release == NEW else set())
+    assert_trained_the_same(*train_both(release, scenario), features if reads_everything else features | {"skipping"})
 
 
 def clipping_below_trl(base):
@@ -238,6 +238,7 @@ def own_kind_of_router_loss(trainer):
     module.load_balancing_loss_func = lambda logits, *others: balance(logits, *others) + logits[0].square().mean()
 
 
+@pytest.mark.usefixtures("trusted")
 def test_before_1_15_a_router_loss_of_another_kind_is_left_to_trl(forks):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     scenario = Scenario({"router_aux_loss_coef": 0.5}, "qwen3_moe", experts)

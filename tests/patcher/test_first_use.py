@@ -14,7 +14,7 @@ def train_after_evaluating_with_another_attention():
     import patcher
 
     trainer = build_trainer(Scenario())
-    assert "replacements._packing.batched" not in sys.modules
+    assert "replacements._layouts.batched" not in sys.modules
     attention = torch.nn.functional.scaled_dot_product_attention
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attention) as other:
         trainer.evaluate(trainer.train_dataset)

@@ -104,7 +104,7 @@ def test_tracebacks_and_getsource_show_the_code_that_runs(toy, writable):
         "try: GRPOTrainer.compute_loss(0, 0, 0)\n"
         "except AttributeError: print(traceback.format_exc()); raise"
     )
-    line = "with _replacements.LossCall(self, inputs, return_outputs) as _call:"
+    line = "with _replacements.loss_call(self, inputs, return_outputs) as (inputs, _result):"
     assert result.stdout.count(line) == 3
     assert line in result.stderr or not writable
 

@@ -88,8 +88,8 @@ def test_the_inherited_training_step_is_reached_through_us():
 
 def test_compute_loss_no_longer_refuses_outputs():
     expected = """
-        with _replacements.LossCall(self, inputs, return_outputs) as _call:
-            return _call.result(self._compute_loss(model, inputs))
+        with _replacements.loss_call(self, inputs, return_outputs) as (inputs, _result):
+            return _result(self._compute_loss(model, inputs))
     """
     assert_body("compute_loss", expected)
 

@@ -58,6 +58,7 @@ FUSED = {
 
 
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.usefixtures("trusted")
 def test_scores_equal_each_row_alone(workers, release, name):
     errors, status = workers(release, True)(errors_and_status, FUSED[name])
     assert status.features["head"].active
@@ -117,6 +118,7 @@ OWN_LOGITS = {
 
 
 @pytest.mark.parametrize(("scenario", "reason"), OWN_LOGITS.values(), ids=OWN_LOGITS)
+@pytest.mark.usefixtures("trusted")
 def test_another_head_has_its_own_logits_scored(workers, release, scenario, reason):
     errors, status = workers(release, True)(errors_and_status, scenario, flags=SMALL_CHUNKS)
     assert status.features["head"].active
@@ -137,6 +139,7 @@ def test_another_head_has_its_own_logits_scored(workers, release, scenario, reas
     ],
     ids=["a fresh adapter", "modules_to_save", "nothing to train", "the reference model alone"],
 )
+@pytest.mark.usefixtures("trusted")
 def test_another_head_trains_as_in_trl(train_both, scenario):
     patched, stock = train_both(OLD, scenario, **SMALL_CHUNKS)
     assert_our_scorer_ran(patched, stock)
@@ -158,6 +161,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("version", "scenario", "reason"), REFUSED.values(), ids=REFUSED)
+@pytest.mark.usefixtures("trusted")
 def test_otherwise_trl_runs_with_one_warning(train_both, version, scenario, reason):
     patched, stock = train_both(version, scenario)
     assert patched.stock_scoring_calls == stock.stock_scoring_calls
@@ -180,12 +184,14 @@ def score_with_images():
     return seen, patcher.status().features["head"]
 
 
+@pytest.mark.usefixtures("trusted")
 def test_images_in_an_unknown_layout_reach_the_model_through_trls_code(workers, release):
     seen, head = workers(release, True)(score_with_images)
     assert "pixel_values" in seen
-    assert head == (False, "the batch's pixel_values has 6 entries, which we cannot match to its rows")
+    assert head[:2] == (False, "the batch's pixel_values has 6 entries, which we cannot match to its rows")
 
 
+@pytest.mark.usefixtures("trusted")
 def test_strict_raises_instead(workers, release):
     with pytest.raises(WorkerError, match=r"FallbackError: PATCHER_STRICT .* cannot match to its rows"):
         workers(release, True)(score_with_images, flags={"PATCHER_STRICT": "1"})

@@ -8,7 +8,6 @@ from torch.profiler import profile
 
 import patcher
 from replacements import selected_logprobs
-from replacements._ops.backends.reference import TorchBackend
 from replacements._ops.selected.api import score_logits
 from tests.selected import cases
 from tests.selected.cases import bits, definition, normal
@@ -156,13 +155,6 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(changes, error, messag
 def test_a_wrong_temperature_is_named(temperature):
     with pytest.raises((TypeError, ValueError), match=r"^temperature "):
         score_logits(LOGITS, TARGETS, temperature)
-
-
-def test_a_back_end_that_is_not_invariant_is_refused():
-    backend = TorchBackend()
-    backend.batch_invariant = False
-    with cases.running_on(backend), pytest.raises(RuntimeError, match="independently of its batch"):
-        selected_logprobs(LOGITS, TARGETS)
 
 
 def test_the_benchmark_runs():

@@ -1,6 +1,7 @@
 """Ways to be wrong or slow that only a GPU has. Each is tested by what we pass to torch."""
 
 import functools
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,9 +26,9 @@ _UNPACKED = {"PATCHER_DISABLE": "packing"}
 @pytest.mark.parametrize("query_heads", [1, 4])
 @pytest.mark.parametrize("length", [33, 65, 600])
 def test_one_key_head_under_a_window_never_has_a_stride_of_zero(length, query_heads):
-    from replacements._packing import batched
-    from replacements._packing.prefix_tree import PrefixTree
-    from replacements._packing.visibility import Visibility
+    from replacements._layouts import batched
+    from replacements._layouts.prefix_tree import PrefixTree
+    from replacements._layouts.visibility import Visibility
 
     tree = PrefixTree([tuple(range(length)), (*range(9), 1000)], share=True)
     query, key = (torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (query_heads, 1))
@@ -96,6 +97,7 @@ def checkpointed_by_hand(reentrant, model):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.usefixtures("trusted")
 def test_checkpoints_that_we_cannot_reach_get_no_setting_that_their_recomputation_would_lack(workers, reentrant):
     scenario = Scenario(adapt=functools.partial(checkpointed_by_hand, reentrant))
     patched, calls = workers(NEW, True)(train_and_note_attention, scenario)
@@ -138,6 +140,7 @@ def costs_of_a_call(scenario, tokens):
     ],
     ids=["modules_to_save", "any other head"],
 )
+@pytest.mark.usefixtures("trusted")
 def test_more_chunks_bring_no_more_host_waits_or_copies_of_the_heads_gradient(workers, scenario, head):
     few, many = (
         workers(OLD, True)(costs_of_a_call, scenario, n, flags={"PATCHER_CHUNK_MB": "0.01"}) for n in (50, 400)
@@ -150,7 +153,7 @@ def test_more_chunks_bring_no_more_host_waits_or_copies_of_the_heads_gradient(wo
 def test_a_saved_head_that_is_tied_to_saved_embeddings_is_fused(train_both):
     lora = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
     patched, stock = train_both("1.13.0", Scenario(ONE_AT_A_TIME, model={"tie_word_embeddings": True}, lora=lora))
-    assert patched.status.features["head"] == (True, "")
+    assert patched.status.features["head"][:2] == (True, "")
     assert active_features(patched) >= FEATURES
     assert_same_update(patched, stock)
 
@@ -168,18 +171,26 @@ _APPLE = {"recommended_max_memory": lambda: 1000, "current_allocated_memory": la
     ("kind", "functions", "free"),
     [
         ("xpu", _ALLOCATOR | _PROPERTIES | {"mem_get_info": lambda device: (700, 1000)}, 750),
+        (
+            "cuda",
+            _ALLOCATOR | {"mem_get_info": lambda _: (700, 1000), "get_per_process_memory_fraction": lambda _: 0.5},
+            400,
+        ),
         ("xpu", _ALLOCATOR | _PROPERTIES, 900),
         ("xpu", _ALLOCATOR | _PROPERTIES | {"mem_get_info": _cannot_tell}, 900),
         ("mps", _APPLE | {"driver_allocated_memory": lambda: 150}, 900),
     ],
-    ids=["xpu", "xpu on torch 2.5", "an xpu that cannot tell", "mps"],
+    ids=["xpu", "a share for each process", "xpu on torch 2.5", "an xpu that cannot tell", "mps"],
 )
 def test_free_memory_is_the_accelerators_own(kind, functions, free):
     from replacements._model import memory
 
-    assert all(hasattr(getattr(torch, kind), name) for name in functions.keys() - {"mem_get_info"})
+    assert all(
+        hasattr(getattr(torch, kind), name)
+        for name in functions.keys() - {"mem_get_info", "get_per_process_memory_fraction"}
+    )
     with mock.patch("torch.get_device_module", return_value=SimpleNamespace(**functions)):
-        assert memory.free_and_total(torch.device(kind), 1) == (free, 1000)
+        assert memory.free_memory(torch.device(kind)) == free
 
 
 def test_and_never_the_hosts():
@@ -187,4 +198,67 @@ def test_and_never_the_hosts():
     from replacements._step_aside import StepAside
 
     with mock.patch("torch.get_device_module", return_value=object()), pytest.raises(StepAside, match="MAX_TOKENS"):
-        memory.free_and_total(torch.device("xla"), 1)
+        memory.free_memory(torch.device("xla"), 1)
+
+
+def free_under_a_limit_on_address_space(room):
+    import psutil
+
+    from replacements._model import memory
+
+    limit = psutil.Process().memory_info().vms + room
+    with mock.patch.object(psutil.Process, "rlimit", return_value=(limit, limit)):
+        return memory.free_memory(torch.device("cpu"))
+
+
+def test_a_limit_on_address_space_counts():
+    assert 0.9 * 2**26 < free_under_a_limit_on_address_space(2**26) <= 1.1 * 2**26
+
+
+@pytest.mark.parametrize(
+    ("message", "counts"),
+    [("could not create a primitive", True), ("could not create a primitive descriptor for a matmul", False)],
+)
+def test_onednn_runs_out_of_memory_in_its_own_words(message, counts):
+    from replacements._ops.out_of_memory import is_out_of_memory
+
+    assert is_out_of_memory(RuntimeError(message)) == counts
+
+
+def bytes_per_token_on(capability, longest_row):
+    from replacements._probes.inspector import Inspector
+    from replacements._probes.memory import bytes_per_token
+
+    model = training.build_trainer(Scenario()).model
+    inspected = Inspector().for_scoring(model, model.device)
+    bytes_per_token(inspected, model.device, 1)  # The probe, on the real device.
+    with mock.patch("torch.cuda.get_device_capability", return_value=capability):
+        return bytes_per_token(inspected, torch.device("cuda"), longest_row)
+
+
+def test_the_budget_counts_the_square_of_scores_where_attention_is_not_fused(workers):
+    costs = {
+        (gpu, row): workers(NEW, True)(bytes_per_token_on, gpu, row) for gpu in [(7, 5), (9, 0)] for row in (1, 1001)
+    }
+    assert costs[(9, 0), 1001] == costs[(9, 0), 1]
+    assert costs[(7, 5), 1001] - costs[(7, 5), 1] >= 1000 * 4 * 4  # Four heads, in float32.
+
+
+def operators_of(scenario):
+    names = set()
+
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.add(str(function))
+            return function(*args, **kwargs or {})
+
+    with Names():
+        training.train(scenario)
+    return names
+
+
+def test_no_operator_lacks_a_deterministic_cuda_kernel(workers):
+    scenario = Scenario({"top_entropy_quantile": 0.5, "entropy_coef": 0.1, "max_steps": 1})
+    ours, stocks = (workers(NEW, patched)(operators_of, scenario) for patched in (True, False))
+    assert "aten.index_copy.default" in ours
+    assert not [name for name in ours - stocks if re.match(r"aten\.(median\.dim|kthvalue|put|histc|bincount)", name)]

@@ -62,17 +62,19 @@ def _model_extras(encoded, completion_width):
 
 @pytest.mark.parametrize(("images", "batch_size"), [(_MIXED[0], 2), (_MIXED[1], None)], ids=["in pairs", "at once"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("trusted")
 def test_rows_with_none_one_or_several_images_equal_each_row_alone(workers, release, family, images, batch_size):
     if family == "gemma3":
         skip_before_torch_2_6("Gemma 3's mask")
     errors, status = workers(release, True)(errors_with_images, family, images, batch_size)
-    assert status.features["head"] == (True, "")
-    assert status.features["packing"] == (True, "only for position-wise modules, since the batch has images")
-    assert status.features["sharing"] == (True, "route: distinct tokens")
+    assert status.features["head"][:2] == (True, "")
+    assert status.features["packing"][:2] == (True, "only for position-wise modules, since the batch has images")
+    assert status.features["sharing"][:2] == (True, "route: distinct tokens")
     assert max(errors.values()) < 2e-5, errors
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("trusted")
 def test_text_alone_is_packed_and_shared_in_spite_of_its_token_types(workers, release, family):
     if family == "gemma3":
         skip_before_torch_2_6("Gemma 3's mask")
@@ -82,6 +84,7 @@ def test_text_alone_is_packed_and_shared_in_spite_of_its_token_types(workers, re
 
 
 @pytest.mark.parametrize(("images", "off"), [(_MIXED[0], ""), (_NO_IMAGES, ""), (_NO_IMAGES, "packing")])
+@pytest.mark.usefixtures("trusted")
 def test_rotary_offsets_left_by_generation_are_neither_used_nor_changed(workers, release, images, off):
     run = workers(release, True)
     errors, status = run(errors_with_images, "qwen2_5_vl", images, 2, True, flags={"PATCHER_DISABLE": off})
@@ -108,6 +111,7 @@ def errors_with_embedded_types(highest):
 
 
 @pytest.mark.parametrize("highest", [0, 1])
+@pytest.mark.usefixtures("trusted")
 def test_token_types_that_the_model_reads_follow_their_tokens(workers, release, highest):
     errors, status = workers(release, True)(errors_with_embedded_types, highest)
     assert status.features["head"].active

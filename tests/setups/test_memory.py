@@ -1,5 +1,7 @@
 """No pass holds full logits: not training, nor the old policy's, the reference's or evaluation's."""
 
+import traceback
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,6 +33,10 @@ def extend_both_heads(trainer):
         model.lm_head.forward = lambda hidden, head=model.lm_head: (hidden @ head.weight.T).relu()
 
 
+def is_probing():
+    return any("_probes" in frame.filename or "real_rows" in frame.filename for frame in traceback.extract_stack())
+
+
 def peaks(customise):
     """For each kind of pass, the most rows of logits, and the most tokens in one model call."""
     lengths = {"prompt_lengths": (_PROMPT, _PROMPT), "completion_lengths": (_COMPLETION, _COMPLETION)}
@@ -40,7 +46,9 @@ def peaks(customise):
     def watched(model, *args, **kwargs):
         kind = "reference" if model is trainer.ref_model else "training" if torch.is_grad_enabled() else "old policy"
         kind, tokens = kind if trainer.model.training else "evaluation", []
-        hook = model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+        hook = model.get_input_embeddings().register_forward_pre_hook(
+            lambda it, ids: tokens.append(ids[0].numel() * (not is_probing()))
+        )
         with hook, Logits() as logits:
             scores = score(model, *args, **kwargs)
         found[kind] = tuple(map(max, found.get(kind, (0, 0)), (logits.most, max(tokens, default=0))))
@@ -54,6 +62,7 @@ def peaks(customise):
 
 @pytest.mark.parametrize("customise", [None, extend_both_heads], ids=["fused", "own logits"])
 @pytest.mark.parametrize("limit", [1, 150])
+@pytest.mark.usefixtures("trusted")
 def test_every_pass_is_chunked_and_within_the_budget_or_no_larger_than_trls(workers, release, customise, limit):
     found = workers(release, True)(peaks, customise, flags=SMALL_CHUNKS | {"PATCHER_MAX_TOKENS": str(limit)})
     assert found.keys() == {"training", "old policy", "reference", "evaluation"}

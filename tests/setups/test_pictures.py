@@ -31,6 +31,8 @@ _ONE_EACH = [[1], [7], [13], [19]]  # Of one size.
 _IN_EIGHTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
 _ALL_AT_ONCE = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
 
+pytestmark = pytest.mark.usefixtures("trusted")  # A tower's `forward` is replaced, to count its pixels.
+
 
 def train_on_pictures(family, pictures, change=None, **settings):
     """The run, and the pixels that the tower's first layer got, with and without a gradient."""
@@ -162,7 +164,7 @@ def test_a_frozen_tower_with_dropout_draws_anew_in_each_pass(workers):
 
 
 def confusing_pictures(trainer):
-    from replacements._packing.content import Content
+    from replacements._model.content import Content
 
     return mock.patch.multiple(Content, __hash__=lambda self: 0, __eq__=lambda self, other: True)
 
@@ -174,7 +176,7 @@ def test_one_picture_served_for_another_would_show(workers):
 
 
 def test_pictures_with_equal_checksums_differ():
-    from replacements._packing.content import contents
+    from replacements._model.content import contents
 
     pixels = torch.tensor([[1.0, 2.0, torch.nan], [2.0, 1.0, torch.nan], [1.0, 2.0, torch.nan]])
     first, moved, again = contents([pixels], [[1] * 3])
@@ -189,7 +191,7 @@ _ENTRY = st.lists(st.integers(0, 1), min_size=2, max_size=2)
     st.lists(st.tuples(st.lists(_ENTRY, max_size=2), st.booleans()), min_size=1, max_size=9), st.sampled_from([9, 999])
 )
 def test_contents_are_equal_where_all_their_entries_are(items, block):
-    from replacements._packing import content
+    from replacements._model import content
 
     pixels = torch.tensor([entry for entries, _ in items for entry in entries], dtype=torch.float32).view(-1, 2)
     counts = [[len(entries) for entries, _ in items], [1] * len(items)]

@@ -37,6 +37,7 @@ def gradient_of_a_hooked_head(dtype, autocast):
 
 
 @pytest.mark.parametrize(("dtype", "autocast"), [("bfloat16", False), ("float32", True)])
+@pytest.mark.usefixtures("trusted")
 def test_the_gradients_of_many_chunks_add_up_in_float32(workers, dtype, autocast):
     run = workers(NEW, True)
     at_once, chunked = (run(gradient_of_a_hooked_head, dtype, autocast, flags=flags) for flags in ({}, SMALL_CHUNKS))

@@ -68,6 +68,7 @@ def on_a_hooked_head(trainer):
 @pytest.mark.parametrize(
     ("customise", "reason"), [(without_the_sampled_token, "leaves out a token"), (on_a_hooked_head, "fused head")]
 )
+@pytest.mark.usefixtures("trusted")
 def test_otherwise_trl_scores_them(train_both, customise, reason):
     patched, stock = train_both(NEW, _masked(customise=customise))
     assert patched.stock_scoring_calls == stock.stock_scoring_calls

@@ -72,7 +72,7 @@ def reading_the_logits(base):
 
 def test_a_loss_that_hooks_the_head_sees_whole_logits(train_both):
     patched, stock = train_both(OLD, Scenario(subclass=reading_the_logits), **SMALL_CHUNKS)
-    assert ["full logits are scored" in warning for warning in patched.warnings] == [True]
+    assert ["Linear has the hook" in warning for warning in patched.warnings] == [True]
     assert_same_update(patched, stock)
 
 
@@ -135,6 +135,7 @@ def test_token_types_are_regrouped_with_their_rows(train_both):
     assert_parity(*train_both(NEW, Scenario(customise=with_token_types)))
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_head_with_hooks_keeps_the_router_loss_and_the_entropy_bonus(train_both):
     scenario = Scenario({"router_aux_loss_coef": 0.5, "entropy_coef": 0.3}, "mixtral", customise=hook_the_head)
     assert_parity(*train_both(NEW, scenario, **SMALL_CHUNKS), on={"packing", "sharing", "merging"})

@@ -10,7 +10,7 @@ import torch
 @contextlib.contextmanager
 def flash_on_a_cpu(fault=None):
     """Gives a list that gains an entry with each forward launch."""
-    from replacements._packing import flash
+    from replacements._layouts import flash
 
     launches = []
 

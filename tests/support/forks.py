@@ -12,7 +12,7 @@ import traceback
 
 from packaging.version import Version
 
-from tests.support.stacks import library_folders, trl_folder
+from tests.support.stacks import installed, library_folders, trl_folder
 from tests.support.worker import NEW, Worker, WorkerError, environment
 
 _LIBRARIES = ("datasets", "libcst.matchers", "peft", "transformers.trainer", "tests.support.training")
@@ -23,9 +23,13 @@ class Forks:
     def __init__(self):
         self._workers = {}
 
-    def _run(self, release, modes, function, *args, trl=None, flags=None):
-        """`function(*args)`, patched or not for each of `modes`. `trl` holds an edited copy of the release."""
-        path = os.pathsep.join([*map(str, library_folders(release)), environment()["PYTHONPATH"]])
+    def _run(self, release, modes, function, *args, trl=None, stack=None, flags=None):
+        """`function(*args)`, patched or not for each of `modes`.
+
+        `trl` holds an edited copy of the release, and `stack` names other libraries than its usual ones.
+        """
+        folders = [installed(stack)] if stack else library_folders(release)
+        path = os.pathsep.join([*map(str, folders), environment()["PYTHONPATH"]])
         if path not in self._workers:
             interpreted = {"TRITON_INTERPRET": "1"} if Version(release).release[:2] == (1, 15) else {}
             self._workers[path] = Worker(NEW, patched=None, PYTHONPATH=path, **interpreted)

@@ -9,6 +9,8 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 NEW, OLD, OLDEST = "1.20.0", "0.24.0", "0.16.1"
+OLDER_TRANSFORMERS = ("transformers-5.0", "transformers-5.12")
+"""The newest TRL is also trained on these."""
 ALL_RELEASES = (ROOT / "requirements" / "trl-releases").read_text().split()
 EARLIER_PATCHES = (ROOT / "requirements" / "trl-earlier-patches").read_text().split()
 

@@ -2,15 +2,19 @@
 
 import contextlib
 import importlib
+import inspect
 import random
 import sys
 import tempfile
+import types
 import warnings
 from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
 
+from benchmarks.tokens import watching_tokens
+from tests.support.graphs import recorded_graphs
 from tests.support.models import DEVICE, EOS, VOCABULARY, tiny_model, tokenizer, with_lora, word
 
 DEFAULTS = {
@@ -223,20 +227,26 @@ def _pull_towards(reference, policy):
         theirs.lerp_(ours.to(theirs.dtype), 0.97)
 
 
+def _trampoline(*args, _run, **kwargs):
+    return _run(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def _stock_scoring():
-    """Counts calls of the functions that TRL's own scoring ends in."""
+    """Counts calls of the functions that TRL's own scoring ends in. Each gets other code, and keeps its identity."""
     from trl.trainer import utils
 
-    trainers = [sys.modules.get(f"trl.trainer.{name}_trainer") for name in ("grpo", "rloo")]
-    ends = [(owner, f"selective_log_softmax{more}") for owner in trainers for more in ("", "_and_entropy")]
-    ends.append((getattr(utils, "_ChunkedLogProbFunction", None), "apply"))
+    ends = [getattr(utils, f"selective_log_softmax{more}", None) for more in ("", "_and_entropy")]
+    ends.append(getattr(getattr(utils, "_ChunkedLogProbFunction", None), "forward", None))
     counter = mock.Mock(return_value=None)
-    with contextlib.ExitStack() as stack:
-        for owner, name in ends:
-            if function := getattr(owner, name, None):
-                counted = mock.Mock(wraps=function, side_effect=lambda *_, **__: counter() or mock.DEFAULT)
-                stack.enter_context(mock.patch.object(owner, name, counted))
+    with contextlib.ExitStack() as undo:
+        for function in map(inspect.unwrap, filter(None, ends)):
+            original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+            original.__kwdefaults__ = function.__kwdefaults__
+            for name in ("__code__", "__kwdefaults__"):
+                undo.callback(setattr, function, name, getattr(function, name))
+            function.__code__ = _trampoline.__code__
+            function.__kwdefaults__ = {"_run": lambda *a, run=original, **k: counter() or run(*a, **k)}
         yield counter
 
 
@@ -250,13 +260,13 @@ def counting_tokens(model):
     """Gives [all tokens, those with a gradient, each call's]. The probes are left out, as in `is_training`."""
     counts = [0, 0, []]
 
-    def count(module, arguments):
+    def count(module, ids):
         if module.training:
-            counts[0] += arguments[0].numel()
-            counts[1] += arguments[0].numel() * torch.is_grad_enabled()
-            counts[2].append(arguments[0].numel())
+            counts[0] += ids.numel()
+            counts[1] += ids.numel() * torch.is_grad_enabled()
+            counts[2].append(ids.numel())
 
-    with model.get_input_embeddings().register_forward_pre_hook(count):
+    with watching_tokens(model, count):
         yield counts
 
 
@@ -268,7 +278,9 @@ def free_calls(scenario):
     calls = schedule.calls
     stack = contextlib.ExitStack()
     stack.enter_context(
-        mock.patch.object(schedule, "calls", lambda rows, it, largest: calls(rows, it._replace(call_cost=0), largest))
+        mock.patch.object(
+            schedule, "calls", lambda rows, it, all_reduce_max: calls(rows, it._replace(call_cost=0), all_reduce_max)
+        )
     )
     stack.enter_context(mock.patch("replacements._generation.generate.call_cost", return_value=2))
     stack.enter_context(mock.patch("replacements._generation.decoding._STEPS_TO_REPAY_A_SURVEY", 0))
@@ -298,7 +310,8 @@ def train_and_watch(trainer, scenario, resume_from=None):
     patcher = sys.modules.get("patcher")
     if patcher:
         patcher._status._warned.clear()
-    with _stock_scoring() as stock, counting_tokens(trainer.model) as tokens, free_calls(scenario):
+    graphs = recorded_graphs() if patcher and patcher._flags.current().graphs else contextlib.nullcontext()
+    with _stock_scoring() as stock, counting_tokens(trainer.model) as tokens, free_calls(scenario), graphs:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             trainer.train(resume_from_checkpoint=resume_from)

@@ -21,6 +21,9 @@ RELEASES = (NEW, OLD)
 # An editable install has a finder of its own, which would win over a package that hides ours.
 WITHOUT_EDITABLE = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in f.__module__]"
 _TIME_LIMIT = 600
+TRUSTED = {"PATCHER_TRUST_HOOKS": "1"}
+default_flags = {}
+"""Every call gets these too. The fixture `trusted` sets them."""
 
 
 def environment(release=NEW, **variables):
@@ -57,7 +60,9 @@ class Worker:
 
     def start(self, function, *args, flags=None, **kwargs):
         """Begins `function(*args, **kwargs)`, with `flags` in the environment. `finish` gives its result."""
-        pickle.dump((function.__module__, function.__name__, args, kwargs, flags or {}), self._process.stdin)
+        pickle.dump(
+            (function.__module__, function.__name__, args, kwargs, default_flags | (flags or {})), self._process.stdin
+        )
         self._process.stdin.flush()
 
     def finish(self):

@@ -46,7 +46,7 @@ def test_the_docs_list_every_family(workers):
 
 def test_gpt2_on_transformers_4_is_packed_and_shared_too(workers):
     errors, status = workers(OLD, True)(errors_and_status, Scenario(family="gpt2"), LONG_ROWS)
-    assert status.features["head"] == (True, "")
+    assert status.features["head"][:2] == (True, "")
     assert status.features["sharing"].active
     assert max(errors.values()) < 2e-5, errors
 

@@ -1,13 +1,16 @@
-"""A subclass's own loss keeps every feature that it does not contradict, and makes its own update."""
+"""A subclass's own loss runs once, in its own micro-step. On the user's word it is merged."""
 
 import functools
 import random
+import re
 import types
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.matrix.cases import EVERYTHING, score_once_more
@@ -15,6 +18,7 @@ from tests.support import training
 from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_logs, assert_same_update
 from tests.support.stacks import NEW, OLD
 from tests.support.training import Scenario
+from tests.support.worker import TRUSTED
 
 ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 PADDING, MERGING = {"packing", "sharing"}, {"batching", "merging"}
@@ -157,59 +161,156 @@ def checkpointed(trainer, *others):
     return checkpoint(imitating, None, *others, use_reentrant=True)
 
 
-# What each loses everywhere, and what only where TRL scores padding.
+def through_numpy(trainer, logprobs, mask, advantages):
+    threshold = float(np.quantile(logprobs.detach().cpu().numpy(), 0.3))
+    return reinforce(trainer, logprobs, mask, advantages * (logprobs > threshold))
+
+
+def weighted_by_its_gradient(trainer, logprobs, mask, advantages):
+    loss = imitating(trainer, logprobs, mask, advantages)
+    (gradient,) = torch.autograd.grad(loss, trainer.model.model.norm.weight, retain_graph=True)
+    return reinforce(trainer, logprobs, mask, advantages) * gradient.norm()
+
+
+_REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+# With whether it trains on idle rows.
 LOSSES = {
-    "masked": (own(reinforce), set(), set()),
-    "in place": (own(masking_in_place), set(), set()),
-    "weight decay": (own(with_weight_decay), set(), set()),
-    "unmasked": (own(unmasked), set(), PADDING),
-    "a detached weight": (own(weighted_by_padding), set(), PADDING),
-    "a value of zero": (own(only_the_gradient_reads_padding), set(), PADDING),
-    "an unmasked metric": (own(logging_padding), set(), PADDING),
-    "unmasked later": (own(functools.partial(from_the_second_step, unmasked)), set(), PADDING),
-    "idle rows": (own(imitating), {"skipping"}, set()),
-    "only idle rows": (own(imitating, rewards="equal"), {"skipping"}, set()),
-    "idle rows later": (own(functools.partial(from_the_second_step, imitating), prompts=2), {"skipping"}, set()),
-    "state": (own(with_a_running_baseline, customise=add_state), {"skipping"}, PADDING),
-    "own backward": (own(with_its_own_backward_pass), {"skipping", *MERGING}, PADDING),
-    "a quantile": (own(above_a_quantile), set(), PADDING),
-    "a logged gradient": (own(logging_a_gradient), set(), set()),
-    "compiled": (own(compiled), set(), set()),
-    "a reentrant checkpoint": (own(checkpointed, prompts=2), {"skipping"}, PADDING),
-    "weights and gradients": (own(with_a_moving_teacher, customise=add_a_teacher), MERGING, set()),
-    "a disabled adapter": (own(beside_the_base_model, lora={}), set(), set()),
-    "a frozen weight": (own(freezing_in_turn, ONE_ROW, rewards="distinct"), MERGING, set()),
-    "an iterator": (own(mixing_in_examples, customise=add_examples), {"skipping", *MERGING}, PADDING),
-    "own model call": (own(calling_the_model), MERGING, set()),
+    "masked": (own(reinforce), False),
+    "in place": (own(masking_in_place), False),
+    "weight decay": (own(with_weight_decay), False),
+    "unmasked": (own(unmasked), False),
+    "a detached weight": (own(weighted_by_padding), False),
+    "a value of zero": (own(only_the_gradient_reads_padding), False),
+    "an unmasked metric": (own(logging_padding), False),
+    "NumPy, later": (own(functools.partial(from_the_second_step, through_numpy)), False),
+    "idle rows": (own(imitating), True),
+    "only idle rows": (own(imitating, rewards="equal"), True),
+    "idle rows later": (own(functools.partial(from_the_second_step, imitating), prompts=2), True),
+    "idle rows, reentrant checkpoints": (own(imitating, _REENTRANT, lora={}), True),
+    "state": (own(with_a_running_baseline, customise=add_state), True),
+    "own backward": (own(with_its_own_backward_pass), True),
+    "a gradient of its own": (own(weighted_by_its_gradient), True),
+    "a quantile": (own(above_a_quantile), False),
+    "a logged gradient": (own(logging_a_gradient), False),
+    "compiled": (own(compiled), False),
+    "a reentrant checkpoint": (own(checkpointed, prompts=2), True),
+    "weights and gradients": (own(with_a_moving_teacher, customise=add_a_teacher), False),
+    "a disabled adapter": (own(beside_the_base_model, lora={}), False),
+    "a frozen weight": (own(freezing_in_turn, ONE_ROW, rewards="distinct"), False),
+    "an iterator": (own(mixing_in_examples, customise=add_examples), True),
 }
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_gives_up_only_what_it_contradicts(train_both, release, name):
-    scenario, lost, lost_with_padding = LOSSES[name]
+def test_by_default_any_loss_makes_stocks_update(train_both, release, name):
+    scenario, trains_idle_rows = LOSSES[name]
     patched, stock = train_both(release, scenario)
     assert_our_scorer_ran(patched, stock)
     assert_same_update(patched, stock)
     assert_same_logs(patched, stock)
-    lost = lost | (lost_with_padding if release == OLD else set())
-    assert active_features(patched) == EVERYTHING - lost
-    assert all("Own has its own _compute_loss, wh" in patched.status.features[it].reason for it in lost - {"sharing"})
+    without_a_word = MERGING | (PADDING if release == OLD else set())
+    assert active_features(patched) == EVERYTHING - without_a_word - ({"skipping"} if trains_idle_rows else set())
+    for feature in without_a_word - {"sharing"}:
+        assert re.match(
+            "Own has its own _compute_loss. .*PATCHER_TRUST_HOOKS=1", patched.status.features[feature].reason
+        )
 
 
-@pytest.mark.parametrize("loss", [unmasked, imitating])
-@pytest.mark.parametrize("flags", [{"PATCHER_DISABLE": "merging,batching"}, {"PATCHER_MAX_TOKENS": "70"}], ids=str)
-def test_it_is_watched_however_it_is_merged(train_both, loss, flags):
-    patched, stock = train_both(OLD, own(loss, ONE_ROW, prompt_lengths=(20, 24), prompts=6), **flags)
+def test_idle_rows_get_no_backward_pass_until_a_gradient_reaches_them(workers):
+    def backward_tokens(patched, loss):
+        return workers(NEW, patched)(tokens_in_backward_passes, own(loss, rewards="equal"))
+
+    assert backward_tokens(True, reinforce) < 0.1 * backward_tokens(False, reinforce) < backward_tokens(True, imitating)
+
+
+def tokens_in_backward_passes(scenario):
+    tokens, backward = [], torch.ops.aten.embedding_dense_backward.default
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            tokens.extend([args[1].numel()] if function is backward else [])
+            return function(*args, **kwargs or {})
+
+    with Count():
+        training.train(scenario)
+    return sum(tokens)
+
+
+def halving_in_place(trainer, logprobs, mask, advantages):
+    advantages *= 0.5
+    return reinforce(trainer, logprobs, mask, advantages)
+
+
+def dropping_rows(trainer, logprobs, mask, advantages):
+    advantages *= 0.5
+    kept = (torch.rand(len(advantages), 1) < 0.7).to(mask.device) * (random.random() + np.random.rand())
+    return reinforce(trainer, logprobs, mask, advantages * kept)
+
+
+def clipping_later(trainer, logprobs, mask, advantages):
+    if trainer.state.global_step and trainer.accelerator.sync_gradients:
+        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.05)
+    return dropping_rows(trainer, logprobs, mask, advantages)
+
+
+VOUCHED_FOR = {
+    "masked": (own(reinforce), set()),
+    "scores in place": (own(masking_in_place), set()),
+    "advantages in place, twice": (own(halving_in_place, {"num_iterations": 2}), set()),
+    "a disabled adapter": (own(beside_the_base_model, lora={}), set()),
+    "idle rows": (own(imitating), {"skipping"}),
+    "own backward": (own(with_its_own_backward_pass), {"skipping", "merging"}),
+    "own model call": (own(calling_the_model), {"merging"}),
+    "gradients, later": (own(clipping_later), {"merging"}),
+}
+
+
+@pytest.mark.parametrize("name", VOUCHED_FOR)
+def test_on_the_users_word_a_loss_is_merged_and_the_cheap_checks_stay(train_both, release, name):
+    scenario, lost = VOUCHED_FOR[name]
+    patched, stock = train_both(release, scenario, **TRUSTED)
+    assert_our_scorer_ran(patched, stock)
     assert_same_update(patched, stock)
-    assert ("packing" if loss is unmasked else "skipping") not in active_features(patched)
+    assert_same_logs(patched, stock)
+    assert active_features(patched) == EVERYTHING - {"batching"} - lost
+    assert all("Own has its own _compute_loss, which" in patched.status.features[it].reason for it in lost)
 
 
-def test_at_a_batch_of_one_it_runs_under_half_of_the_tokens(train_both, release):
-    scenario = own(reinforce, ONE_ROW | {"num_generations": 8}, prompt_lengths=(65, 65), rewards="distinct")
-    patched, stock = train_both(release, scenario)
+def train_and_run_out_of_memory_once(scenario):
+    backward, errors = torch.autograd.backward, [torch.OutOfMemoryError("CUDA out of memory")]
+
+    def failing(loss, *args, **kwargs):
+        if errors and loss.ndim == 0:  # Not a probe's.
+            raise errors.pop()
+        return backward(loss, *args, **kwargs)
+
+    with mock.patch("torch.autograd.backward", failing):
+        return training.train(scenario)
+
+
+def test_a_step_that_is_redone_gets_its_random_streams_and_batches_back(workers):
+    patched = workers(NEW, True)(train_and_run_out_of_memory_once, own(dropping_rows), flags=TRUSTED)
+    assert "ran out of memory" in patched.warnings[0]
+    assert_same_update(patched, workers(NEW, False)(training.train, own(dropping_rows)))
+
+
+def with_a_likelihood_term(base):
+    class Likely(base):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+            return loss - 0.01 * (score_once_more(self, model, inputs) * inputs["completion_mask"]).sum()
+
+    return Likely
+
+
+@pytest.mark.parametrize("kind", ["logging", "a likelihood term", "a second call"])
+def test_on_the_users_word_a_batch_of_one_runs_under_half_of_the_tokens(train_both, release, kind):
+    subclass = {"logging": logging_elsewhere, "a second call": with_a_likelihood_term}.get(kind)
+    scenario = own(imitating, ONE_ROW | {"num_generations": 8}, prompt_lengths=(65, 65), rewards="distinct")
+    patched, stock = train_both(release, replace(scenario, subclass=subclass or scenario.subclass), **TRUSTED)
     assert_same_update(patched, stock)
     assert patched.tokens <= 0.45 * stock.tokens
-    assert len(patched.calls) == 2
+    assert len(patched.calls) == (4 if kind == "a second call" else 2)
 
 
 _calls = []
@@ -225,30 +326,38 @@ def logging_elsewhere(base):
     return Logging
 
 
-_THREE_GROUPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 12, "num_generations": 8}
-_LONG_PROMPTS = {"model": {"max_position_embeddings": 512}, "prompt_lengths": (400, 400), "prompts": 6}
-REGROUPED = Scenario(_THREE_GROUPS, subclass=logging_elsewhere, **_LONG_PROMPTS)
-REGROUPED_FLAGS = {"PATCHER_MAX_TOKENS": "620"}
-
-
 def train_and_list_calls(scenario):
     _calls.clear()
     return training.train(scenario), list(_calls)
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "bnpo"])
-def test_rows_are_regrouped_under_a_loss_that_runs_once_on_trls_own_micro_batches(workers, release, loss_type):
-    scenario = replace(REGROUPED, config=REGROUPED.config | {"loss_type": loss_type})
+@pytest.mark.parametrize("flags", [{}, TRUSTED], ids=["by default", "on the user's word"])
+def test_a_loss_runs_once_on_each_of_trls_own_micro_batches(workers, release, flags):
+    scenario, flags = Scenario(ONE_ROW, subclass=logging_elsewhere), flags | {"PATCHER_MAX_TOKENS": "40"}
     (patched, calls), (stock, stock_calls) = (
-        workers(release, each)(train_and_list_calls, scenario, flags=REGROUPED_FLAGS) for each in (True, False)
+        workers(release, each)(train_and_list_calls, scenario, flags=flags) for each in (True, False)
     )
     assert_same_update(patched, stock)
     assert_same_logs(patched, stock)
     assert [call[:2] for call in calls] == [call[:2] for call in stock_calls]
     assert [call[2] for call in calls] == pytest.approx([call[2] for call in stock_calls], abs=1e-5)
+
+
+def reading_the_old_policys_padding(base):
+    class Shaping(base):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            return batch | {"advantages": batch["advantages"] * batch["old_per_token_logps"].mean(1) / 5}
+
+    return Shaping
+
+
+def test_other_code_that_is_handed_scores_gets_padding_scored_and_training_still_packs(train_both):
+    config = {"num_iterations": 2, "temperature": 0.1, "learning_rate": 1e-5}  # Padding then scores below -88.
+    patched, stock = train_both(OLD, Scenario(config, subclass=reading_the_old_policys_padding))
+    assert_same_update(patched, stock, 1e-3)
     assert active_features(patched) == EVERYTHING
-    assert "runs of a prompt" in patched.status.features["batching"].saved
-    assert patched.tokens_with_gradient < 0.5 * stock.tokens_with_gradient
+    assert "the scores are handed to _generate_and_score_completions" in patched.status.features["packing"].reason
 
 
 def from_the_logits(base):

@@ -37,7 +37,7 @@ def test_a_second_trainer_leaves_the_first_ones_status_and_savings(workers):
     before, first, second, lines, tokens = workers(NEW, True)(two_trainers)
     stock = workers(NEW, False)(training.train, Scenario(rewards="distinct", prompt_lengths=(8, 12)))
     assert not any(feature.active for feature in before.features.values())
-    assert second.features["skipping"] == (False, "the KL penalty trains every row")
+    assert second.features["skipping"][:2] == (False, "the KL penalty trains every row")
     assert (first.features["skipping"], first.features["skipping"].saved) == ((True, ""), "nothing")
     assert "  skipping   on  saved nothing\n" in str(first)
     assert first.features["merging"].saved == "2 model calls"
@@ -70,7 +70,7 @@ def test_each_change_is_announced_once(workers):
     (_, off, on, _), status = workers(NEW, True)(with_a_bonus_in_odd_steps)
     assert off.startswith("grpo-patcher: from step 2. Off: skipping (the entropy bonus trains every row); batching (")
     assert on == "grpo-patcher: from step 3. On: skipping, batching."
-    assert status.features["skipping"] == (False, "the entropy bonus trains every row; on in 3 of 6 steps")
+    assert status.features["skipping"][:2] == (False, "the entropy bonus trains every row; on in 3 of 6 steps")
 
 
 def build_twice(module, name):

@@ -63,8 +63,6 @@ class Backend(ABC):
     name: str
     """For the status alone. Code asks what a back end can do."""
     max_columns: int = 16384
-    batch_invariant: bool = False
-    """Whether `fold` always gives one tile the same bits, and `score_rows` gives them to a row in any company."""
 
     def tile_dtype(self, dtype: torch.dtype, device: torch.device) -> torch.dtype:
         """The dtype of the tiles, and so of the matrix products, for inputs of `dtype`."""

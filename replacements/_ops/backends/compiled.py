@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 
 class CompiledBackend(Backend):
-    batch_invariant = True
-
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
 

@@ -12,7 +12,6 @@ from replacements._ops.backends.chunks import row_chunks
 
 class TorchBackend(Backend):
     name = "torch"
-    batch_invariant = True
 
     def fold(self, tile: Tile, sums: Tensor, direction: Tensor | None, gain: float) -> None:
         old_peak, mass, moment, target_score = sums.split(1, dim=1)

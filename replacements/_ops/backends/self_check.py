@@ -26,7 +26,7 @@ def disagreement(backend: Backend, device: torch.device) -> str | None:
         actual, expected = (_exercise_rows(each, device, dtype, vocabulary) for each in (backend, reference))
         if name := _first_difference(actual, expected):
             return f"its {name} of whole rows differ from torch's in {dtype}"
-        if backend.batch_invariant and not all(torch.equal(actual[name][0], actual[name][1]) for name in _SCORES):
+        if not all(torch.equal(actual[name][0], actual[name][1]) for name in _SCORES):
             return f"its scores of a row depend on where the row lies, in {dtype}"
     return None
 

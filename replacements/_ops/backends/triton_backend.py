@@ -12,7 +12,6 @@ from replacements._ops.backends.base import Backend, Rows, Tile
 
 class TritonBackend(Backend):
     name = "triton"
-    batch_invariant = True
 
     def fold(self, tile: Tile, sums: Tensor, direction: Tensor | None, gain: float) -> None:
         rescaled = (sums, -1) if direction is None else (direction, direction.size(1))

@@ -15,8 +15,6 @@ from replacements._ops.derivatives import first_order_only, require_plain_autogr
 def score_positions(logits: Tensor, positions: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropies at distinct `positions` of the flattened batch. `targets` must be in range."""
     backend = choice.backend_for(logits.device)
-    if not backend.batch_invariant:
-        raise RuntimeError(f"the {backend.name} back end cannot score a row independently of its batch")
     logprobs, entropy = _Score.apply(logits, positions, targets, scale, backend)  # type: ignore[no-untyped-call]
     return logprobs, entropy
 
