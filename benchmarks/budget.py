@@ -36,7 +36,7 @@ def _calls(trainer, device, sizes):
         seconds = measure.best_seconds(call, device, repeats=3)
         estimate = bytes_per_token(inspected, ids.device, _ROW) * tokens / 2**20
         rows.append((tokens, estimate, peak.megabytes(), seconds))
-    return rows, call_cost(inspected, trainer.accelerator.device)
+    return rows, call_cost(inspected.model, trainer.accelerator.device)
 
 
 def _estimates(folder, device, sizes, checkpointed):

@@ -5,7 +5,8 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 NEEDS = {
@@ -137,9 +138,23 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 
+_held: Flags | None = None
+
+
 def current() -> Flags:
     """The flags as the environment has them now. Raises ValueError for a value that makes no sense."""
-    return _parse(tuple(os.environ.get(name, "") for name in _PARSERS))
+    return _held or _parse(tuple(os.environ.get(name, "") for name in _PARSERS))
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """The environment is read once for all that runs in here. A micro-step asks fifty times."""
+    global _held
+    outer, _held = _held, current()
+    try:
+        yield
+    finally:
+        _held = outer
 
 
 @functools.lru_cache(maxsize=1)

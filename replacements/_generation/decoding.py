@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from replacements._generation import cache, prefix_caching, replay, sampling, turns, weights
 from replacements._generation.compiling import Compilation
 from replacements._generation.decoder_call import DecoderCall, decoder_of, tensors_in
 from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
 from replacements._generation.runner import Runner
+from replacements._model.costs import size_of
 from replacements._model.inspected import Inspected
 from replacements._model.modules import without_adapters
 from replacements._model.patch import Forward, around, cudnn_attention_off
@@ -24,10 +25,14 @@ from replacements._step_aside import StepAside, why_not
 
 # Rows are dropped once this share of them has finished, since that copies the cache.
 _FINISHED_SHARE = 1 / 16
+# Finding equal rows takes the host as long as this many layers of a call.
+_LAYERS_TO_COMPARE_ROWS = 1 / 4
 # Dropping rows adds operators. That pays once the cache holds this many calls' worth of tokens.
 _LARGE_CACHE, _LARGE_CACHE_IF_COMPILED = 4, 1 / 2
 # A survey costs the host's time of a few steps, and about this many tokens' arithmetic.
 _STEPS_TO_REPAY_A_SURVEY, _TOKENS_OF_A_SURVEY = 12, 100
+# One layer is also traced for each new cache, which takes as long as surveying this many.
+_LAYERS_TO_TRACE_ONE = 4
 _TOO_SMALL = "the batch is too small for that to pay"
 
 
@@ -175,7 +180,7 @@ class Decoding:
         count, self._width = call.tokens.shape
         self._running, self._length, self._cache = list(range(count)), self._width, call.cache
         self._off(why_not(call.require_known), *set(Part) - KEEP_EVERY_CALL)
-        self._give_up_what_cannot_pay(count * self._max_length)
+        self._give_up_what_cannot_pay(count)
         if Part.TURNS in self._parts:
             self._prepare_to_remember(call)
         if Part.TURNS in self._parts and self._memory.kept and (output := self._next_turn(forward, call)) is not None:
@@ -208,13 +213,19 @@ class Decoding:
             self._cache.reorder_cache(self._spread)
         return output
 
-    def _give_up_what_cannot_pay(self, tokens: int) -> None:
-        """Each of these parts costs the host some time. `tokens` is the most that the batch can grow to."""
+    def _give_up_what_cannot_pay(self, rows: int) -> None:
+        """Each of these parts costs the host some time."""
+        self._off(
+            None if prefill_pays(self._inspected.model, rows * self._width, self._call_cost) else _TOO_SMALL,
+            Part.PREFILL,
+        )
+        tokens = rows * self._max_length  # The most that the batch can grow to.
         large = _LARGE_CACHE_IF_COMPILED if Part.COMPILE in self._parts else _LARGE_CACHE
         shares = {Part.TURNS: 1, Part.FINISHED_ROWS: 1 / large}
         self._off(_TOO_SMALL, *(part for part, share in shares.items() if share * tokens < self._call_cost))
         steps = min(self._max_length - self._width - 1, self._memory.usual_steps)
-        is_short = steps < _STEPS_TO_REPAY_A_SURVEY * (1 + _TOKENS_OF_A_SURVEY / self._call_cost)
+        extra = _TOKENS_OF_A_SURVEY / self._call_cost + _LAYERS_TO_TRACE_ONE / size_of(self._inspected.model).layers
+        is_short = steps < _STEPS_TO_REPAY_A_SURVEY * (1 + extra)
         self._off("the completions are too short for that to pay" if is_short else None, Part.TRACES)
 
     def _prepare_to_remember(self, call: DecoderCall) -> None:
@@ -311,6 +322,10 @@ class Decoding:
         for row, seen in zip(rows, sequences[rows, self._width : -1].tolist(), strict=True):
             layers = turns.row_of(self._cache, places[row], as_views=as_views)
             self._memory.kept.append(turns.Kept(np.array(self._prompts[row] + seen), self._embeddings[row], layers))
+
+
+def prefill_pays(model: nn.Module, tokens: int, call_cost: float) -> bool:
+    return tokens >= _LAYERS_TO_COMPARE_ROWS * call_cost / size_of(model).layers
 
 
 def needs_few_sizes(device: torch.device) -> bool:

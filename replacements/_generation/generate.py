@@ -12,7 +12,7 @@ from patcher import _status
 from replacements._distributed.agreement import agreed
 from replacements._distributed.engine import engine_of
 from replacements._generation import dropout, pictures, probe, sampling
-from replacements._generation.decoding import Carryover, Decoding
+from replacements._generation.decoding import Carryover, Decoding, prefill_pays
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._layouts.towers import PictureMemory
 from replacements._model import traits
@@ -24,6 +24,7 @@ from replacements._scoring.features import DROPOUT_NOTE
 from replacements._step_aside import require
 
 FEATURE = "generation"
+_STEPS_TO_REPAY_THE_CHECKS = 8
 
 
 class Choice(NamedTuple):
@@ -114,7 +115,7 @@ def run(
 ) -> tuple[Tensor, int, int]:
     """The sequences, how many tokens fewer the decoder ran, and its decode steps."""
     inspected, parts, reasons = choice
-    decoding = Decoding(inspected, parts - {Part.PICTURES}, memory, call_cost(inspected, device))
+    decoding = Decoding(inspected, parts - {Part.PICTURES}, memory, call_cost(inspected.model, device))
     with ExitStack() as changes:
         if Part.PICTURES in parts:
             changes.enter_context(pictures.shared(inspected, seen, decoding.ran, decoding.reasons))
@@ -127,6 +128,14 @@ def run(
         report.notes = [DROPOUT_NOTE]
     report.publish()
     return sequences, decoding.tokens_saved, decoding.steps
+
+
+def require_enough_work(model: nn.Module, tokens: Tensor, config: Any) -> None:
+    """For a text batch of one turn. Checking the model and building the static cache cost about one decode step."""
+    steps = getattr(config, "max_new_tokens", None) or _STEPS_TO_REPAY_THE_CHECKS
+    if steps < _STEPS_TO_REPAY_THE_CHECKS and not engine_of(model).joint_forward:
+        pays = prefill_pays(model, tokens.numel(), call_cost(model, tokens.device))
+        require(pays, "the batch is too small, and the completions too short, for that to pay")
 
 
 def require_plain_call(model: nn.Module, config: Any) -> None:

@@ -21,7 +21,7 @@ class Gather:
         if self._indices is None:
             return states
         indices = self._indices.to(states.device)  # A model's layers may be on several.
-        if not self._repeats:
+        if not self._repeats or states.dtype == torch.float32:
             return states.index_select(0, indices)
         selected: Tensor = _Select.apply(states, indices)  # type: ignore[no-untyped-call]
         return selected

@@ -2,12 +2,12 @@
 
 import math
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from replacements._distributed.sharding import whole_shape
-from replacements._model.inspected import Inspected
 
 # The parameters times tokens that a device gets through while the host launches one layer's operators, in about 7 ms.
 # They are estimates and not timings, so that two runs choose alike. For an H100 the figure is 3e11.
@@ -27,16 +27,17 @@ class Size(NamedTuple):
     """Those that a token is multiplied by."""
 
 
-def size_of(inspected: Inspected) -> Size:
-    model: Any = inspected.model
+_sizes: WeakKeyDictionary[nn.Module, Size] = WeakKeyDictionary()
 
-    def measure() -> Size:
+
+def size_of(model: Any) -> Size:
+    """As it was when first asked for. Only estimates depend on it."""
+    if model not in _sizes:
         config = model.config.get_text_config()
         layers, heads = (getattr(config, name, None) for name in ("num_hidden_layers", "num_attention_heads"))
         layers, heads = (count if isinstance(count, int) and count > 0 else 1 for count in (layers, heads))
-        return Size(layers, heads, _active_parameters(model, config) / layers)
-
-    return inspected.findings.once("size", measure)
+        _sizes[model] = Size(layers, heads, _active_parameters(model, config) / layers)
+    return _sizes[model]
 
 
 def _active_parameters(model: nn.Module, config: Any) -> float:
@@ -54,10 +55,10 @@ def _active_parameters(model: nn.Module, config: Any) -> float:
     )
 
 
-def call_cost(inspected: Inspected, device: torch.device) -> float:
+def call_cost(model: nn.Module, device: torch.device) -> float:
     """The host's time for one call, as the number of tokens whose arithmetic takes as long."""
     work = _CPU_WORK if device.type == "cpu" else _ACCELERATOR_WORK
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         work = gpu.multi_processor_count * _WORK_PER_MULTIPROCESSOR.get(gpu.major, _WORK_PER_OTHER_MULTIPROCESSOR)
-    return work / (size_of(inspected).parameters_per_layer + _ELEMENTWISE_WORK)
+    return work / (size_of(model).parameters_per_layer + _ELEMENTWISE_WORK)

@@ -42,10 +42,10 @@ class Structure:
         self.modules = modules = Modules(model)
         self.traits = read_traits(modules)
         self._replaced_code = user_code.replaced_code(modules)
-        self._reader = reader = _Reader()
+        self._tree, self._reader = _, reader = _Reader(), _Reader()
         for module in modules.all:
-            reader.note(vars(module), ("training", "config"))
-            reader.note(module._modules, module._modules)
+            self._tree.note(vars(module), ("training", "config") if "config" in vars(module) else ("training",))
+            self._tree.note(module._modules, module._modules)
             reader.note(module._parameters, ())
         for file in user_code.modeling_files(modules):
             reader.note(file, [name for name, value in file.items() if isinstance(value, FunctionType)])
@@ -54,12 +54,17 @@ class Structure:
         self._hook_owners = [each for each in modules.all for _ in HOOKS]
         self._facts = _, _, parameters = self._read_facts()
         modes = [module.training for module in modules.all]
+        self._is_training = all(modes)
         # Inside the layers a number counts only as zero or not, so that a schedule costs no probes.
         self._whole = hash((*reader.described(modules, exact=False), *modes, *(dtype for dtype, _ in parameters)))
         self._outside = hash(tuple(reader.described(Modules(model, inside_layers=False), exact=True)))
 
     def is_current(self) -> bool:
-        return self._reader.is_current() and self._read_facts() == self._facts
+        return self._tree.is_current() and self._reader.is_current() and self._read_facts() == self._facts
+
+    def is_still_training(self) -> bool:
+        """Whether the model has the same modules, and all are in training mode."""
+        return self._is_training and self._tree.is_current()
 
     def version(self) -> int:
         """Of what decides how tokens meet."""

@@ -49,6 +49,10 @@ class Inspector:
         known[:] = [structure, *(each for each in known if each is not structure)][:_STRUCTURES_KEPT]
         return structure
 
+    def is_training(self, wrapped: nn.Module) -> bool:
+        """True only if `train()` would change nothing. That walks the modules far more slowly."""
+        return wrapped.training and any(it.is_still_training() for it in self._structures.get(unwrapped(wrapped), ()))
+
     def for_scoring(self, wrapped: nn.Module, device: torch.device, *others: nn.Module) -> Inspected:
         """Raises StepAside if only TRL can score with this model, or with one of the `others`."""
         engine, model = engine_of(wrapped), unwrapped(wrapped)

@@ -19,7 +19,7 @@ _BYTES_PER_ATTENTION_WEIGHT = 12
 
 def bytes_per_token(inspected: Inspected, device: torch.device, longest_row: int) -> float:
     """The peak memory that each further token adds to a call, under the gradient mode that is now set."""
-    layers, heads, _ = size_of(inspected)
+    layers, heads, _ = size_of(inspected.model)
     training = torch.is_grad_enabled()
     # A pass without a gradient may have the adapters frozen, so its finding must not stand for training.
     saved, state = inspected.findings.once(("memory", training), lambda: _measure(inspected, device))

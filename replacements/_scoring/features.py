@@ -65,7 +65,7 @@ def make_plan(request: Request) -> Plan:
         policy = Policy(
             "shared" if shares else "packed" if route else "padded",
             torch.is_grad_enabled(),
-            call_cost(inspected, batch.input_ids.device),
+            call_cost(inspected.model, batch.input_ids.device),
             request.needs_backward,
             lockstep=engine.joint_forward,
             batch_invariant=flags.batch_invariant,

@@ -70,7 +70,9 @@ def _for_the_device(trainer: Trainer, request: Request) -> Budget:
     free = free_memory(device, trainer.accelerator.num_processes)
     free -= _still_to_come(trainer) + isinstance(inspected.head, OwnHead) * _COPIES_OF_OWN_LOGITS * chunk_bytes(device)
     fitting = (_MEMORY_SHARE if can_redo(trainer) else _MEMORY_SHARE_WITHOUT_REDO) * free / per_token
-    saturation = call_cost(inspected, device) * (_CPU_SATURATION if device.type == "cpu" else _ACCELERATOR_SATURATION)
+    saturation = call_cost(inspected.model, device) * (
+        _CPU_SATURATION if device.type == "cpu" else _ACCELERATOR_SATURATION
+    )
     # Powers of two, so that a little more or less free memory changes nothing.
     memory = 2 ** math.floor(math.log2(max(fitting, 1)))
     return Budget(memory, memory, 2 ** round(math.log2(saturation)))

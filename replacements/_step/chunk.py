@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from replacements._scoring.plan import Plan
 from replacements._scoring.request import Scored
 from replacements._step.arguments import ROUTER_LOSS, Arguments
 from replacements._step.protocol import Inputs
@@ -22,6 +23,8 @@ class RunningChunk:
     merged: Inputs | None
     """The rows of all its micro-batches, if there are several."""
     needs_backward: bool
+    plan: Plan | None = None
+    """For its call with a gradient, if that is known to be the one that the whole step was planned for."""
     running: Inputs = field(default_factory=dict)
     """The micro-batch whose loss is running."""
     returned: list[Returned] = field(default_factory=list)

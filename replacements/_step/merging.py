@@ -89,7 +89,7 @@ class Merger:
         self._watch: ParameterWatch | None = None
         self.inspected: dict[nn.Module, Inspected] = {}
         """Each model is inspected once for all the micro-batches."""
-        self.planned: tuple[Request, Plan] | None = None
+        self._planned: tuple[Request, Plan] | None = None
         """For all their rows."""
         self.chunk: RunningChunk | None = None
         self.replayed: Returned | None = None
@@ -153,7 +153,7 @@ class Merger:
 
         try:
             self._stacked = agreed_by_all(stack)
-            request, plan = self.planned = agreed_by_all(lambda: rules.plan(self._stacked, self._size))
+            request, plan = self._planned = agreed_by_all(lambda: rules.plan(self._stacked, self._size))
         except StepAside as reason:
             report_both_off(str(reason))
             return
@@ -166,9 +166,9 @@ class Merger:
         """The chunks, and the new order of the rows if they are regrouped. They are not if all fit into one chunk."""
         singles = [Chunk(range(number, number + 1), 0) for number in range(len(self._waiting))]
         is_ruled_out = self._history.why_not_merged or (self._budget is None and not self._may_regroup)
-        if self.planned is None or len(singles) == 1 or is_ruled_out:
+        if self._planned is None or len(singles) == 1 or is_ruled_out:
             return None, singles
-        rows, policy = self.planned[1].rows, self.planned[1].policy
+        rows, policy = self._planned[1].rows, self._planned[1].policy
         budget = Budget(tokens=1) if self._budget is None else self._history.ceiling.applied(self._budget)
 
         def chunks_of(rows: list[Row]) -> list[Chunk]:
@@ -232,6 +232,10 @@ class Merger:
         needs_backward = model is not trainer.model or engine_of(model).joint_backward
         needs_backward = needs_backward or (ends_step and all(each.grad is None for each in self._parameters))
         chunk, losses = RunningChunk(job.merged, needs_backward), list[Tensor]()
+        if self._planned and len(job.micro_batches) == len(self._waiting) and not _flags.current().required_mode:
+            request, plan = self._planned
+            if not request.on_idle_gradient:  # A loss that we do not know may ask for something else.
+                chunk.plan = plan._replace(policy=plan.policy._replace(needs_backward=needs_backward))
         is_finite = True
 
         def summed_loss(model: nn.Module, _: object, **options: Any) -> Tensor:
@@ -299,5 +303,5 @@ class Merger:
 
     @functools.cached_property
     def _parameters(self) -> list[nn.Parameter]:
-        modules = self.planned[0].inspected.modules if self.planned else Modules(self._trainer.model)
+        modules = self._planned[0].inspected.modules if self._planned else Modules(self._trainer.model)
         return modules.trained_parameters

@@ -96,10 +96,14 @@ def _served(trainer: Trainer, asked: Arguments) -> Callable[[], Scored]:
 
 
 def _prepared(trainer: Trainer, asked: Arguments, loss_inputs: Inputs | str, *, merged: bool) -> Callable[[], Scored]:
+    merger = state_of(trainer).merger
+    if merger and merger.chunk and (plan := merger.chunk.plan) and asked.gradient:
+        request = make_request(trainer, asked, "the plan has found the idle rows")
+        return lambda: execute(request, plan, [plan.rows])
     request = make_request(trainer, asked, loss_inputs)
     group = sequence_parallel.group_of_call(trainer, request)
     request = request._replace(group=group)
-    if group is not None and state_of(trainer).merger is None:
+    if group is not None and merger is None:
         # Each rank has a batch of its own, and the group works through them one after another.
         batches = gathered(request.batch, group, asked.input_ids.device)
         runs = [_planned(trainer, request._replace(batch=batch), merged) for batch in batches]

@@ -65,14 +65,17 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
     try:
         require_enabled(FEATURE)
         require(not release.unsloth_is_loaded(), "Unsloth is loaded")
-        agreed(engine_of(model), lambda: generation.require_plain_call(model, kwargs.get("generation_config")))
         if not isinstance(tokens, Tensor):
             raise StepAside("generate is given no token ids")
+        config, flags = kwargs.get("generation_config"), _flags.current()
+        if not (has_pictures or getattr(trainer, "tools", None) or flags.graphs or flags.compile == "1"):
+            generation.require_enough_work(model, tokens, config)
+        agreed(engine_of(model), lambda: generation.require_plain_call(model, config))
         choice = _choice(trainer, model, tokens.device, rollout)
     except StepAside as reason:
         _status.report_off(str(reason), FEATURE)
         sequences = call()
-        if why_not(lambda: require_transformers_loop(model)) is None:
+        if why_not(lambda: require_transformers_loop(model, ("generate",))) is None:
             _count(trainer, sequences, 0)
         return sequences
 
@@ -86,7 +89,7 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
     if (can_compile := Part.COMPILE in choice.parts) and (too_early := policy.why_not()):
         choice = choice.without(Part.COMPILE, too_early)
     sequences, saved, steps = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
-    policy.count(trainer, steps, size_of(choice.inspected).layers if can_compile else 0)
+    policy.count(trainer, steps, size_of(choice.inspected.model).layers if can_compile else 0)
     _count(trainer, sequences, saved)
     state_of(trainer).history.savings.count(lighter=bool(rollout.report.ran))
     return sequences

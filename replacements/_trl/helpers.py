@@ -13,13 +13,13 @@ class Helpers:
     """All that some functions reach by a global's name, within TRL, as it is bound now."""
 
     def __init__(self, functions: Iterable[Any]) -> None:
-        self._bound: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._bound: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
         self._foreign: str | None = None
         reached = [part for each in functions for part in _with_wrapped(each)]
         for helper in reached:  # It grows as it is read.
             for table, name in _names_in(helper):
                 value = table.get(name)
-                self._bound.append((table, name, value))
+                self._bound[id(helper if isinstance(helper, type) else table), name] = table, name, value
                 if value is not None and not is_known(package_of(value)):  # Replaced before the trainer's import.
                     self._foreign = name
                 elif package_of(value) == "trl":
@@ -27,7 +27,8 @@ class Helpers:
 
     def replaced(self) -> str | None:
         """The name of one that is not what TRL has bound."""
-        return self._foreign or next((name for table, name, it in self._bound if table.get(name) is not it), None)
+        changed = (name for table, name, it in self._bound.values() if table.get(name) is not it)
+        return self._foreign or next(changed, None)
 
 
 def _with_wrapped(code: Any) -> Iterator[Any]:

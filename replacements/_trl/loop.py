@@ -54,7 +54,7 @@ def training_step(trainer: Trainer, method: Callable[..., Any], /, model: Any, *
     with _status.recording(history.run), swapped("in_lockstep", [(state, True)]):
         if step is None:
             return method(model, *args, **kwargs)
-        with history.savings.in_micro_step(trainer):
+        with _flags.held(), history.savings.in_micro_step(trainer):
             loss = around_micro_step(trainer, step, lambda: method(model, *args, **kwargs))
     step.remaining -= 1
     if trainer.accelerator.sync_gradients:

@@ -67,8 +67,7 @@ def _train_at_once(trainer: Trainer, step: Step, run: Callable[[], Tensor]) -> T
 
 def _wait_or_train(trainer: Trainer, step: Step, model: nn.Module, inputs: Any, rules: Rules) -> Tensor:
     if not step.is_waiting:  # As `training_step` begins, since generation has to see it.
-        modules = state_of(trainer).inspector.structure_of(model).modules
-        if not (model.training and all(module.training for module in modules.all)):
+        if not state_of(trainer).inspector.is_training(model):
             model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
@@ -103,9 +102,9 @@ def _may_wait(trainer: Trainer, model: nn.Module, micro_steps: int) -> bool:
         step_aside_if(unless_trusted(why_the_users(trainer, *LOOP_METHODS), _BLIND_TO_GRADIENTS))
         step_aside_if(state.history.why_not_merged)
         _require_known_loop(trainer)
-        structure = state.inspector.structure_of(model)
-        require_known_code(structure)
         if micro_steps > 1:
+            structure = state.inspector.structure_of(model)
+            require_known_code(structure)
             _require_unobserved_gradients(trainer, structure)
 
     disabled, state = _flags.current().disable, state_of(trainer)

@@ -73,8 +73,8 @@ def is_defined_in(method: Any, module: str) -> bool:
 
 def _overrides(trainer: Trainer, names: tuple[str, ...]) -> list[tuple[str, Any]]:
     stock = trainer._patcher_stock_methods
-    present = ((name, _function(getattr(trainer, name))) for name in names if name in stock)
-    return [(name, function) for name, function in present if function is not _function(stock[name])]
+    present = [(name, getattr(trainer, name)) for name in names if name in stock]
+    return [(name, _function(it)) for name, it in present if _function(it) is not _function(stock[name])]
 
 
 def _has_its_own(trainer: Trainer, name: str) -> str:

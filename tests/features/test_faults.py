@@ -18,16 +18,19 @@ from tests.support.worker import NEW
 
 def lose_the_prompts_gradient(even_in_probes=False):
     """Only a token's first copy sends its gradient back."""
-    from replacements._layouts.gather import _Select
+    from replacements._layouts.gather import Gather
 
-    right = _Select.backward
+    right = Gather.__call__
 
-    def backward(ctx, gradient):
-        if not even_in_probes and any(frame.name == "run_trial" for frame in traceback.extract_stack()):
-            return right(ctx, gradient)
-        return gradient.new_zeros(ctx.shape).index_copy(0, ctx.indices.flip(0), gradient.flip(0)), None
+    def gather(self, states):
+        copies = right(self, states)
+        in_a_probe = any(frame.name == "run_trial" for frame in traceback.extract_stack())
+        if self._indices is None or (in_a_probe and not even_in_probes):
+            return copies
+        is_first = (self._indices[:, None] == self._indices).tril(-1).any(1).logical_not()
+        return torch.where(is_first.view(-1, *[1] * (copies.ndim - 1)), copies, copies.detach())
 
-    return mock.patch.object(_Select, "backward", staticmethod(backward))
+    return mock.patch.object(Gather, "__call__", gather)
 
 
 def serve_the_first_micro_batchs_scores():

@@ -7,14 +7,11 @@ import weakref
 from unittest import mock
 
 import pytest
-import torch
 
 from tests.generation.sampling import TURNS, assert_same_run, both, parts, reason, sampled, train_with, with_tools
 from tests.support.stacks import NEW
 
 _ONE_STEP = {"max_steps": 1}
-
-
 
 
 @contextlib.contextmanager

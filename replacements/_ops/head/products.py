@@ -11,6 +11,9 @@ from torch import Tensor
 from replacements._ops.out_of_memory import is_out_of_memory
 
 _ONEDNN_ROWS = 32
+_ONEDNN_LEAST_WORK = (
+    2**22
+)  # In multiplications. A smaller product takes less time than oneDNN needs to find its kernel.
 
 
 def row_multiple(device: torch.device, dtype: torch.dtype) -> int:
@@ -25,7 +28,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def project(hidden: Tensor, strip: Tensor, buffer: Tensor) -> Tensor:
     """`hidden @ strip.T`, contiguous, in `buffer` where the operator allows."""
-    if _goes_to_onednn(hidden):
+    if _goes_to_onednn(hidden, len(strip)):
         return _onednn_linear(hidden, strip)
     rows, columns = len(hidden), len(strip)
     return torch.mm(hidden, strip.T, out=buffer[: rows * columns].view(rows, columns))
@@ -37,7 +40,7 @@ def accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool = Fals
     The product is never rounded to half precision on the way: tile after tile, that biases training.
     """
     beta = 0 if first else 1
-    if _goes_to_onednn(left):
+    if _goes_to_onednn(left, right.size(1)):
         product = _onednn_linear(left, right.T)
         total.copy_(product) if first else total.add_(product)
     elif left.dtype != torch.float32 and not left.is_cpu and _has_widening_product(left.device, left.dtype):
@@ -79,8 +82,9 @@ def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
     return bool((total == 8 + 2.0**-12).all())
 
 
-def _goes_to_onednn(left: Tensor) -> bool:
-    return left.is_cpu and left.dtype == torch.float32 and left.numel() > 0 and onednn_is_faster()
+def _goes_to_onednn(left: Tensor, columns: int) -> bool:
+    is_large = left.numel() * columns >= _ONEDNN_LEAST_WORK
+    return left.is_cpu and left.dtype == torch.float32 and is_large and onednn_is_faster()
 
 
 @functools.cache
