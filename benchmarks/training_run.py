@@ -43,7 +43,7 @@ _FLAGS = {
     OURS: {},
     OURS_ON_OLD: {},
     UNTESTED: {},
-    OWN_LOSS: {},
+    OWN_LOSS: {"PATCHER_TRUST_HOOKS": "1"},
     GRAPHS: {"PATCHER_GRAPHS": "1"},
     INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
     **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},

@@ -67,9 +67,11 @@ def waiting_for_all() -> Iterator[None]:
 
 
 def is_single_process() -> bool:
+    if not dist.is_initialized():
+        return True
     from accelerate import PartialState
 
-    return not dist.is_initialized() or PartialState().num_processes == 1
+    return bool(PartialState().num_processes == 1)
 
 
 def _in_company(engine: Engine) -> bool:

@@ -22,7 +22,7 @@ ZERO_2 = Engine(joint_backward=True, joint_forward=False)  # And the stages belo
 
 def engine_of(wrapped: nn.Module) -> Engine:
     """Below stage 3, a model taken out of DeepSpeed's wrapper is plain. TRL scores with that without a gradient."""
-    if sharding.is_fsdp_unit(wrapped) or sharding.is_zero_shard(next(wrapped.parameters(), None)):
+    if sharding.is_fsdp_unit(wrapped) or sharding.has_zero_shards(wrapped):
         return SHARDED
     return ZERO_2 if _is_deepspeeds(wrapped) else PLAIN
 

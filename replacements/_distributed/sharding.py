@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,15 +24,23 @@ def is_zero_shard(parameter: Tensor | None) -> bool:
     return hasattr(parameter, "ds_id")
 
 
+def has_zero_shards(model: nn.Module) -> bool:
+    return "deepspeed" in sys.modules and is_zero_shard(next(model.parameters(), None))
+
+
 def own_type(module: nn.Module) -> type:
     """FSDP2 moves each of its units to a subclass."""
     return type(module).__bases__[-1] if is_fsdp_unit(module) else type(module)
 
 
+def have_hooks(tables: Iterable[Mapping[int, Callable[..., Any]] | None]) -> bool:
+    """Other than an engine's own, which gather weights and reduce gradients. Any other library's count."""
+    hooks = (hook for table in tables if table for hook in table.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for hook in hooks)
+
+
 def have_gradient_hooks(parameters: Sequence[Tensor]) -> bool:
-    """Other than an engine's own, which reduce gradients. A library's count too: GaLore's step the optimizer."""
-    tables = (each for p in parameters for each in (p._backward_hooks, p._post_accumulate_grad_hooks) if each)
-    return any(not str(getattr(hook, "__module__", "")).startswith(_ENGINES) for it in tables for hook in it.values())
+    return have_hooks(each for p in parameters for each in (p._backward_hooks, p._post_accumulate_grad_hooks))
 
 
 def whole_shape(parameter: Tensor) -> Sequence[int]:

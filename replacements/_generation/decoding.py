@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from replacements._generation import cache, prefix_caching, replay, sampling, turns, weights
 from replacements._generation.compiling import Compilation
@@ -25,8 +25,6 @@ from replacements._step_aside import StepAside, why_not
 
 # Rows are dropped once this share of them has finished, since that copies the cache.
 _FINISHED_SHARE = 1 / 16
-# Finding equal rows takes the host as long as this many layers of a call.
-_LAYERS_TO_COMPARE_ROWS = 1 / 4
 # Dropping rows adds operators. That pays once the cache holds this many calls' worth of tokens.
 _LARGE_CACHE, _LARGE_CACHE_IF_COMPILED = 4, 1 / 2
 # A survey costs the host's time of a few steps, and about this many tokens' arithmetic.
@@ -322,10 +320,6 @@ class Decoding:
         for row, seen in zip(rows, sequences[rows, self._width : -1].tolist(), strict=True):
             layers = turns.row_of(self._cache, places[row], as_views=as_views)
             self._memory.kept.append(turns.Kept(np.array(self._prompts[row] + seen), self._embeddings[row], layers))
-
-
-def prefill_pays(model: nn.Module, tokens: int, call_cost: float) -> bool:
-    return tokens >= _LAYERS_TO_COMPARE_ROWS * call_cost / size_of(model).layers
 
 
 def needs_few_sizes(device: torch.device) -> bool:

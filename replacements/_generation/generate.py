@@ -12,11 +12,11 @@ from patcher import _status
 from replacements._distributed.agreement import agreed
 from replacements._distributed.engine import engine_of
 from replacements._generation import dropout, pictures, probe, sampling
-from replacements._generation.decoding import Carryover, Decoding, prefill_pays
+from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._layouts.towers import PictureMemory
 from replacements._model import traits
-from replacements._model.costs import call_cost
+from replacements._model.costs import call_cost, size_of
 from replacements._model.inspected import Inspected
 from replacements._model.weights import Weights
 from replacements._probes.inspector import Inspector
@@ -25,6 +25,8 @@ from replacements._step_aside import require
 
 FEATURE = "generation"
 _STEPS_TO_REPAY_THE_CHECKS = 8
+# Finding equal prompts takes the host as long as this many layers of a call.
+_LAYERS_TO_COMPARE_ROWS = 1 / 4
 
 
 class Choice(NamedTuple):
@@ -134,7 +136,7 @@ def require_enough_work(model: nn.Module, tokens: Tensor, config: Any) -> None:
     """For a text batch of one turn. Checking the model and building the static cache cost about one decode step."""
     steps = getattr(config, "max_new_tokens", None) or _STEPS_TO_REPAY_THE_CHECKS
     if steps < _STEPS_TO_REPAY_THE_CHECKS and not engine_of(model).joint_forward:
-        pays = prefill_pays(model, tokens.numel(), call_cost(model, tokens.device))
+        pays = tokens.numel() >= _LAYERS_TO_COMPARE_ROWS * call_cost(model, tokens.device) / size_of(model).layers
         require(pays, "the batch is too small, and the completions too short, for that to pay")
 
 

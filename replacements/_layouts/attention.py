@@ -22,7 +22,7 @@ from replacements._layouts.prefix_tree import PrefixTree
 from replacements._model.inspected import Inspected, takes
 from replacements._model.patch import ModelPatch, cudnn_attention_off
 from replacements._model.swap import swapped
-from replacements._step_aside import StepAside
+from replacements._step_aside import StepAside, require
 
 _NAME = "grpo_patcher_packed"
 _IMPLEMENTATION = "_attn_implementation_internal"
@@ -126,6 +126,7 @@ def _attend(
     call = attention_mask.call
     if not call.has_positions:
         raise StepAside("the model takes no position ids")
+    require(len(query) == 1, "the model gives its attention other rows than it got")
     _check_options(options, call.implementation, attention_mask.visible.window)
     if call.implementation != "eager" and torch.is_autocast_enabled(query.device.type):
         # Autocast would do this inside the operator, too late for the choice of a fused kernel.

@@ -17,8 +17,6 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From [batch, heads, tokens, size] to [batch, tokens, heads, size]. Without an additive mask it is causal."""
 
 _SHORTEST_CLASS = 64
-# So few tokens attend in place, under one mask. Gathering them would cost more than the masked products.
-_MOST_FOR_ONE_MASK = 128
 # A fused kernel skips masked keys only in blocks of about this many.
 _BLOCK = 512
 # On a GPU, torch copies a mask in every layer unless its rows are a multiple of this.
@@ -37,11 +35,6 @@ class BatchedAttention:
 
     def __init__(self, tree: PrefixTree, visibility: Visibility, like: Tensor, *, needs_mask: bool) -> None:
         window, device, tokens = visibility.window, like.device, len(tree.tokens)
-        # No call may be 32n + 1 tokens wide: see `is_misread`.
-        if tokens <= _MOST_FOR_ONE_MASK and tokens % 32 != 1 and not (tree.cached or needs_mask or any(visibility)):
-            self._repack = Gather(np.arange(tokens), tokens, device)
-            self._buckets = [_Bucket(self._repack, self._repack, 1, _mask_of_the_tree(tree, like))]
-            return
         classes: dict[tuple[bool, int, int], list[Segment]] = {}
         for segment in visibility.trimmed(tree.segments, max(window or 0, _BLOCK)):
             keys = len(segment.keys)
@@ -50,7 +43,7 @@ class BatchedAttention:
             sizes = _size_class(keys if square else segment.length), _size_class(keys)
             classes.setdefault((square, *sizes), []).append(segment)
 
-        self._buckets = []
+        self._buckets: list[_Bucket] = []
         sources, done = np.empty(tokens, np.int64), 0
         for (square, *_), segments in classes.items():
             offsets = np.array([0 if square else segment.prefix_length for segment in segments])
@@ -86,16 +79,6 @@ class BatchedAttention:
 
 def _size_class(length: int) -> int:
     return (max(length, _SHORTEST_CLASS) - 1).bit_length()
-
-
-def _mask_of_the_tree(tree: PrefixTree, like: Tensor) -> Tensor:
-    """The tokens that see a token are itself and those after it, up to the last that has it in its prefix."""
-    places = np.arange(len(tree.tokens))
-    last_to_see = places.copy()
-    for segment in tree.segments:
-        last_to_see[segment.keys] = segment.keys[-1]
-    hidden = torch.as_tensor((places[:, None] < places) | (places[:, None] > last_to_see), device=like.device)
-    return like.new_zeros(1, 1, *hidden.shape).masked_fill_(hidden, torch.finfo(like.dtype).min)
 
 
 def _mask(offsets: np.ndarray, height: int, width: int, window: int | None, like: Tensor) -> Tensor:

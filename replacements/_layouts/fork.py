@@ -1,5 +1,6 @@
 """Runs a recurrent or convolutional mixer once over each prompt, and every completion from a copy of its state."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,12 @@ from replacements._model.patch import Forward
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _NARROWEST = 2  # A single token would take the mixer's route for decoding, which works in place.
+
+
+def takes_a_cache(forward: Forward) -> bool:
+    parameters = inspect.signature(forward).parameters
+    has_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return has_keywords or ("attention_mask" in parameters and not parameters.keys().isdisjoint(_CACHE_ARGUMENTS))
 
 
 class Fork:

@@ -1,5 +1,6 @@
 """Copies packed tokens into the order that a kernel or a module needs."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,19 @@ class Gather:
     """Selects along the first dimension, which has `count` entries. Selecting them all in order copies nothing."""
 
     def __init__(self, indices: Indices, count: int, device: torch.device) -> None:
-        in_order = np.array_equal(indices, np.arange(count))
+        in_order = len(indices) == count and np.array_equal(indices, np.arange(count))
         self._indices = None if in_order else torch.as_tensor(indices, device=device)
-        self._repeats = len(indices) > count or np.bincount(indices, minlength=1).max() > 1
+        self._numbers = indices
+
+    @functools.cached_property
+    def _repeats(self) -> bool:
+        return bool(np.bincount(self._numbers, minlength=1).max() > 1)
 
     def __call__(self, states: Tensor) -> Tensor:
         if self._indices is None:
             return states
         indices = self._indices.to(states.device)  # A model's layers may be on several.
-        if not self._repeats or states.dtype == torch.float32:
+        if states.dtype == torch.float32 or not self._repeats:
             return states.index_select(0, indices)
         selected: Tensor = _Select.apply(states, indices)  # type: ignore[no-untyped-call]
         return selected

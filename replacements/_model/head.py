@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from replacements._distributed import sharding
+from replacements._model.modules import HOOKS
 from replacements._model.swap import swapped
-from replacements._model.user_code import hooks_in
 from replacements._ops.backends.base import FLOAT_DTYPES
 from replacements._step_aside import OwnLogits, StepAside
 
@@ -39,7 +39,7 @@ def plain_head(model: Any) -> nn.Linear:
     if not isinstance(head, nn.Linear) or sharding.own_type(head) is not nn.Linear:
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise OwnLogits(f"the model's head is a {kind}, not a plain linear layer")
-    if hooks_in([head]):
+    if _has_hooks(head):
         raise OwnLogits("the model's head has hooks")
     forward = getattr(head, _forward_name(head))
     if getattr(forward, "__func__", None) is not nn.Linear.forward and not runs_in_float32(head):
@@ -51,8 +51,12 @@ def plain_head(model: Any) -> nn.Linear:
     return head
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    return sharding.have_hooks(getattr(module, kind) for kind in HOOKS)
+
+
 def _is_intercepted(wrapper: Any) -> bool:
-    return "forward" in vars(wrapper) or bool(hooks_in([wrapper]))
+    return "forward" in vars(wrapper) or _has_hooks(wrapper)
 
 
 def _running_copy(wrapper: Any) -> Any:

@@ -45,8 +45,7 @@ class Inspected(NamedTuple):
 
     @property
     def attention(self) -> str:
-        model: Any = self.model
-        return str(model.config.get_text_config()._attn_implementation)
+        return str(self.modules.text_config._attn_implementation)
 
     def chunked_head(self) -> FusedHead | OwnHead:
         if isinstance(self.head, str):

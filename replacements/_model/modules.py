@@ -31,6 +31,10 @@ class Modules:
         return list(dict.fromkeys(map(type, self.all)))
 
     @cached_property
+    def text_config(self) -> Any:
+        return self.all[0].config.get_text_config()
+
+    @cached_property
     def attribute_names(self) -> set[str]:
         return set().union(*map(vars, self.all))
 
@@ -51,7 +55,7 @@ class Modules:
 
 
 def without_adapters(model: Any) -> nn.Module:
-    base: nn.Module = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base: nn.Module = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     return base
 
 

@@ -85,7 +85,7 @@ class Structure:
         return next((f"all modules have the hook {name_of(it)}" for it in user_code.hooks_on_all_modules()), None)
 
     def users_code(self) -> str | None:
-        return self.hook() or self._replaced_code or user_code.replaced_attention(self.modules.all[0])
+        return self.hook() or self._replaced_code or user_code.replaced_attention(self.modules)
 
     def _hooked(self) -> Iterable[nn.Module]:
         """The libraries add and remove hooks in every step, so these are read anew."""

@@ -29,11 +29,11 @@ def replaced_code(modules: Modules) -> str | None:
     return next(_replaced_code(modules), None)
 
 
-def replaced_attention(model: Any) -> str | None:
+def replaced_attention(modules: Modules) -> str | None:
     functions = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
-    name = model.config.get_text_config()._attn_implementation if hasattr(model, "config") else None
-    part = users_part(functions[name]) if name in functions else None
-    return None if part is None else f"the attention {name} is the function {name_of(part)}"
+    name = modules.text_config._attn_implementation if modules.having("config") else None
+    function = functions.get(name)
+    return None if function is None or is_known(package_of(function)) else f"the attention {name} was replaced"
 
 
 def modeling_files(modules: Modules) -> list[dict[str, Any]]:

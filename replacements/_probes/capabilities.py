@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from patcher import _flags
+from replacements._layouts.fork import takes_a_cache
 from replacements._layouts.routes import Route
 from replacements._model import checkpoints
 from replacements._model.inspected import Inspected, takes
@@ -132,7 +133,11 @@ def _with_fork(inspected: Inspected, probes: LayoutProbes, route: Route) -> Rout
         return route
     forked = route._replace(forks=True)
 
+    def require_caches() -> None:
+        require(all(takes_a_cache(inspected.modules.all[at].forward) for at in route.mixers), "a mixer takes no cache")
+
     def prove() -> None:
+        inspected.findings.once(("mixers' arguments", route), require_caches)
         whole, parts = (probes.once("packed rows", probes.find_leak, each, always=True) for each in (route, forked))
         step_aside_if(parts.reason)
         require(whole.kernels <= parts.kernels, "a mixer would lose its fused kernel")

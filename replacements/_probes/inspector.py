@@ -14,7 +14,6 @@ from replacements._model.findings import Findings
 from replacements._model.head import FusedHead, plain_head
 from replacements._model.inspected import TOKEN_TYPES, Inspected, Noise, takes
 from replacements._model.modules import without_adapters
-from replacements._model.origin import user_hooks
 from replacements._model.own_head import OwnHead
 from replacements._model.structure import Structure
 from replacements._model.traits import has_activated_lora
@@ -118,7 +117,7 @@ def _usable_head(model: nn.Module) -> nn.Linear:
     require(not is_parallel, "the model is in a DataParallel wrapper. Launch one process for each GPU instead")
     is_compiled = hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
     require(not is_compiled, "the model is compiled with torch.compile")
-    is_hooked = any(user_hooks(each._forward_hooks) for each in (model, without_adapters(model)))
+    is_hooked = sharding.have_hooks(each._forward_hooks for each in (model, without_adapters(model)))
     require(not is_hooked, "the model has forward hooks, which may read its logits")
     require(not has_activated_lora(model), "activated LoRA looks for its tokens in the very rows that TRL passes")
     linear = plain_head(model)

@@ -100,13 +100,14 @@ class Merger:
         if may_rearrange:
             self._decide()
         trainer, history, can_redo = self._trainer, self._history, retry.can_redo(self._trainer)
+        work_before = dict(history.savings.tally or {})
         while True:
             order, chunks = self._arrange()
             self._is_merged = len(chunks) < len(self._waiting)
             if not (self._is_merged or order or self._rules.group):
                 return self._run_chunks(order, chunks, None)
             editable = [each.inputs for each in self._waiting] if self._rules.unknown_loss else []
-            snapshot = retry.Snapshot(trainer, history.savings, editable)
+            snapshot = retry.Snapshot(trainer, editable)
             with retry.own_gradients(self._parameters if can_redo and self._is_merged else []) as drop_gradients:
                 attempt = functools.partial(self._run_chunks, order, chunks, snapshot)
                 with suppress(Unmergeable):
@@ -117,6 +118,7 @@ class Merger:
                 drop_gradients()
             self._pictures.clear()
             snapshot.restore()
+            history.savings.go_back_to(work_before)
 
     def unwatched(self) -> AbstractContextManager[None]:
         """For our scorer, inside a loss that is being watched."""
@@ -277,8 +279,8 @@ class Merger:
 
         Most of its metrics are means of micro-batch means, so those of the regrouped micro-batches are thrown away.
         """
-        trainer, savings, losses = self._trainer, self._history.savings, []
-        metrics, tally, streams = train_metrics(trainer), savings.tally, RandomStreams(trainer.accelerator.device)
+        trainer, losses = self._trainer, []
+        metrics, streams = train_metrics(trainer), RandomStreams(trainer.accelerator.device)
         logged = {name: list(values) for name, values in metrics.items()}
         snapshot.restore()
         restored, ends_step = {name: len(it) for name, it in metrics.items()}, trainer.accelerator.sync_gradients
@@ -289,7 +291,6 @@ class Merger:
                 losses.append(trainer.compute_loss(self._rules.model, each.inputs, num_items_in_batch=items))
         # What the loss has not logged again came from elsewhere, such as a hook in the model.
         metrics.update({name: it for name, it in logged.items() if len(metrics.get(name, ())) == restored.get(name, 0)})
-        savings.tally = tally
         streams.restore()
         return losses
 

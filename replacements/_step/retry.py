@@ -15,7 +15,7 @@ from replacements._ops.out_of_memory import is_out_of_memory
 from replacements._scoring.extras import IMAGE_TENSORS
 from replacements._scoring.schedule import Budget, Chunk
 from replacements._step.protocol import Inputs, Trainer
-from replacements._step.savings import Savings, train_metrics
+from replacements._step.savings import train_metrics
 
 _Result = TypeVar("_Result")
 
@@ -62,8 +62,8 @@ class Ceiling:
 class Snapshot:
     """What losses may change: the trainer's attributes and metrics, the random streams, and `editable` batches."""
 
-    def __init__(self, trainer: Trainer, savings: Savings, editable: Sequence[Inputs] = ()) -> None:
-        self._trainer, self._savings, self._tally = trainer, savings, savings.tally
+    def __init__(self, trainer: Trainer, editable: Sequence[Inputs] = ()) -> None:
+        self._trainer = trainer
         self._attributes = dict(vars(trainer))  # Such as the adaptive entropy coefficient, and the sums behind it.
         self._lengths = {name: len(values) for name, values in train_metrics(trainer).items()}
         self._streams = RandomStreams(trainer.accelerator.device)
@@ -82,7 +82,6 @@ class Snapshot:
             del metrics[name][self._lengths.get(name, 0) :]
             if name not in self._lengths:
                 del metrics[name]
-        self._savings.tally = self._tally
         self._streams.restore()
 
 

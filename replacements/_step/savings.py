@@ -23,30 +23,38 @@ def train_metrics(trainer: Trainer) -> dict[str, list[float]]:
 class Savings:
     def __init__(self) -> None:
         self.tally: Counter[str] | None = None
-        """The work since the last log. None outside a micro-step, where nothing is counted."""
+        """The work of the running micro-step. Outside one, nothing is counted."""
         self.total = Counter[str]()
         """The work of all training steps."""
         self._unlogged = Counter[str]()
 
     def count(self, **amounts: int) -> None:
-        """Makes a new tally, so that a step which is redone can go back to the old one."""
+        if (tally := self.tally) is not None:
+            for name, amount in amounts.items():
+                tally[name] += amount
+
+    def go_back_to(self, tally: dict[str, int]) -> None:
+        """For a step that is redone."""
         if self.tally is not None:
-            self.tally = self.tally.copy()
-            self.tally.update(amounts)
+            self.tally.clear()
+            self.tally.update(tally)
 
     @contextmanager
     def in_micro_step(self, trainer: Trainer) -> Iterator[None]:
         """Every release's `log` hands on what is in `_metrics`, and then empties it."""
-        outer, before = self.tally, self._unlogged if TOKENS_SAVED in train_metrics(trainer) else Counter()
-        self.tally = before
+        outer, tally = self.tally, Counter[str]()
+        self.tally = tally
+        if TOKENS_SAVED not in train_metrics(trainer):
+            self._unlogged.clear()
         try:
             yield
             self.count(steps=trainer.accelerator.sync_gradients)
-            tally = self._unlogged = self.tally
         finally:
             self.tally = outer
-        self.total.update(tally)
-        self.total.subtract(before)
+        for name, amount in tally.items():
+            self.total[name] += amount
+            self._unlogged[name] += amount
+        tally = self._unlogged
         if not _flags.current().leave_trl_untouched:
             metrics = train_metrics(trainer)
             metrics[TOKENS_SAVED] = [(tally["stock_tokens"] - tally["tokens"]) / max(tally["stock_tokens"], 1)]

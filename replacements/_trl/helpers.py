@@ -27,8 +27,8 @@ class Helpers:
 
     def replaced(self) -> str | None:
         """The name of one that is not what TRL has bound."""
-        changed = (name for table, name, it in self._bound.values() if table.get(name) is not it)
-        return self._foreign or next(changed, None)
+        changed = [name for table, name, it in self._bound.values() if table.get(name) is not it]
+        return changed[0] if changed else self._foreign
 
 
 def _with_wrapped(code: Any) -> Iterator[Any]:

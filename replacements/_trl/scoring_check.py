@@ -135,7 +135,7 @@ def _compare(trainer: Trainer, cut: Arguments, request: Request, compute_entropy
 
 def _trls_own(trainer: Trainer, cut: Arguments, model: nn.Module, compute_entropy: bool) -> Any:
     state, method, before = state_of(trainer), trainer._patcher_scoring, _contents(trainer)
-    snapshot = Snapshot(trainer, state.history.savings)
+    snapshot = Snapshot(trainer)
     entropy = {"compute_entropy": True} if compute_entropy else {}
     try:
         with swapped("is_comparing", [(state.observed, True)]):

@@ -80,6 +80,7 @@ def is_the_same_alone(name, rows, place, batch_size, with_gradient):
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=20)
 @given(company=companies())
+@pytest.mark.usefixtures("trusted")
 def test_a_row_has_the_same_bits_in_any_company(workers, name, company):
     assert workers(NEW, True)(is_the_same_alone, name, **company, flags=INVARIANT)
 
@@ -102,16 +103,16 @@ def keep_the_first_ratios(trainer):
     """Notes, before the first update, how far old and reference log-probabilities are from the policy's."""
     if trainer.ref_model is not None:
         trainer.ref_model.load_state_dict(trainer.model.state_dict())
-    from replacements._trl import scores
+    from replacements import _trl
 
-    trainer.gaps, original = [], scores.LossOutputs
+    trainer.gaps, returned_mask = [], _trl.returned_mask
 
-    def outputs(logprobs, mask):
+    def noting(trainer, scores, *masks):
         inputs = trainer._patcher_state.loss_call.inputs
-        trainer.gaps += [(logprobs - inputs[name]).abs().max().item() for name in inputs if "per_token_logps" in name]
-        return original(logprobs, mask)
+        trainer.gaps += [(scores[0] - inputs[name]).abs().max().item() for name in inputs if "per_token_logps" in name]
+        return returned_mask(trainer, scores, *masks)
 
-    trainer.watching = mock.patch.object(scores, "LossOutputs", outputs)
+    trainer.watching = mock.patch.object(_trl, "returned_mask", noting)
 
 
 def first_gaps(scenario):

@@ -62,12 +62,13 @@ def test_the_logged_shares_are_those_counted_against_stock_trl(forks, release):
 
 
 def test_a_subclass_with_one_flat_table_of_metrics_is_left_alone():
-    from replacements._step import savings
+    from replacements._step.savings import Savings
 
     trainer = mock.Mock(_metrics=collections.defaultdict(list, kl=[0.5]))
     trainer.accelerator.sync_gradients = True
-    with savings.counted(trainer):
-        savings.count(trainer, stock_tokens=4)
+    savings = Savings()
+    with savings.in_micro_step(trainer):
+        savings.count(stock_tokens=4)
     assert trainer._metrics == {"kl": [0.5]}
 
 

@@ -26,7 +26,6 @@ _SYSTEM_PROMPT = 40
 
 
 def with_a_system_prompt(**others):
-    """No row has a gradient, so that every call is generation's."""
     others = {"system_prompt": _SYSTEM_PROMPT, "prompt_lengths": (2, 9), "rewards": "equal"} | others
     return sampled({"max_steps": 1, "num_generations": 2}, **others)
 
@@ -42,7 +41,7 @@ def test_a_system_prompt_runs_once(train_both, release, model):
     patched, stock = train_both(release, with_a_system_prompt(**model))
     assert_same_run(patched, stock)
     assert START in parts(patched), reason(patched)
-    *generating, _ = patched.calls
+    generating = patched.calls[:-2]  # The update scores the idle rows, and brings a gradient of zero.
     assert [each for each in generating if each >= _SYSTEM_PROMPT] == [_SYSTEM_PROMPT]
 
 

@@ -99,7 +99,7 @@ NAMED = {
     a_class_forward: "the forward of the model's LlamaMLP was replaced",
     a_module: "the model has a Noting from tests",
     a_function_of_the_modeling_file: "rotate_half in transformers.models.llama.modeling_llama was replaced",
-    an_attention_function: "the attention sdpa is the function",
+    an_attention_function: "the attention sdpa was replaced",
 }
 
 

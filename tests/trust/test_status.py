@@ -38,7 +38,7 @@ def test_a_second_trainer_leaves_the_first_ones_status_and_savings(workers):
     stock = workers(NEW, False)(training.train, Scenario(rewards="distinct", prompt_lengths=(8, 12)))
     assert not any(feature.active for feature in before.features.values())
     assert second.features["skipping"][:2] == (False, "the KL penalty trains every row")
-    assert (first.features["skipping"], first.features["skipping"].saved) == ((True, ""), "nothing")
+    assert first.features["skipping"] == (True, "", "nothing")
     assert "  skipping   on  saved nothing\n" in str(first)
     assert first.features["merging"].saved == "2 model calls"
     saved = [int(first.features[name].saved.split()[0]) for name in ("packing", "sharing")]

@@ -83,8 +83,8 @@ def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _goes_to_onednn(left: Tensor, columns: int) -> bool:
-    is_large = left.numel() * columns >= _ONEDNN_LEAST_WORK
-    return left.is_cpu and left.dtype == torch.float32 and is_large and onednn_is_faster()
+    is_served = left.is_cpu and left.dtype == torch.float32
+    return is_served and left.numel() * columns >= _ONEDNN_LEAST_WORK and onednn_is_faster()
 
 
 @functools.cache
