@@ -213,10 +213,6 @@ class Decoding:
 
     def _give_up_what_cannot_pay(self, rows: int) -> None:
         """Each of these parts costs the host some time."""
-        self._off(
-            None if prefill_pays(self._inspected.model, rows * self._width, self._call_cost) else _TOO_SMALL,
-            Part.PREFILL,
-        )
         tokens = rows * self._max_length  # The most that the batch can grow to.
         large = _LARGE_CACHE_IF_COMPILED if Part.COMPILE in self._parts else _LARGE_CACHE
         shares = {Part.TURNS: 1, Part.FINISHED_ROWS: 1 / large}
