@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from benchmarks import measure
@@ -38,11 +39,11 @@ def watching_generation(trainer):
         seen.sampled += sum(map(sum, tool_masks)) if tool_masks else sum(map(len, completions))
         return result
 
-    def encode(pixels, *weights):
-        seen.encodings += len(pixels)
-        return nn.Conv2d._conv_forward(patches, pixels, *weights)
+    def encode(pixels, weight, *settings):
+        seen.encodings += len(pixels) * (weight is patches.weight)
+        return torch.conv2d(pixels, weight, *settings)
 
     trainer._generate = timed
     if patches := next((each for each in trainer.model.modules() if isinstance(each, nn.Conv2d)), None):
-        patches._conv_forward = encode  # A hook, or another `forward`, would make the features step aside.
+        nn.functional.conv2d = encode  # A hook, or another `forward`, would make the features step aside.
     return seen

@@ -1,6 +1,5 @@
 """Copies packed tokens into the order that a kernel or a module needs."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -14,26 +13,26 @@ class Gather:
     """Selects along the first dimension, which has `count` entries. Selecting them all in order copies nothing."""
 
     def __init__(self, indices: Indices, count: int, device: torch.device) -> None:
-        in_order = len(indices) == count and np.array_equal(indices, np.arange(count))
+        in_order = np.array_equal(indices, np.arange(count))
         self._indices = None if in_order else torch.as_tensor(indices, device=device)
-        self._numbers = indices
-
-    @functools.cached_property
-    def _repeats(self) -> bool:
-        return bool(np.bincount(self._numbers, minlength=1).max() > 1)
+        self._repeats = len(indices) > count or np.bincount(indices, minlength=1).max() > 1
 
     def __call__(self, states: Tensor) -> Tensor:
         if self._indices is None:
             return states
         indices = self._indices.to(states.device)  # A model's layers may be on several.
-        if states.dtype == torch.float32 or not self._repeats:
+        if not self._repeats:
             return states.index_select(0, indices)
         selected: Tensor = _Select.apply(states, indices)  # type: ignore[no-untyped-call]
         return selected
 
 
 class _Select(torch.autograd.Function):
-    """`index_select`, with its gradient summed in float32: a shared prompt gets a term from each completion."""
+    """`index_select`, with its gradient summed in float32: a shared prompt gets a term from each completion.
+
+    It saves no tensor. One would set off a layer's recomputation earlier than on a rank that gathers nothing, and under
+    ZeRO-3 the two would then wait for each other.
+    """
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, indices: Tensor) -> Tensor:

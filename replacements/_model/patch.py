@@ -1,4 +1,4 @@
-"""All that we change in a model for one call. It is applied and undone here, and nowhere else."""
+"""Other `forward` methods and settings for a model's modules, which hold for one call and its recomputation."""
 
 import functools
 import threading

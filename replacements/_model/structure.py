@@ -42,21 +42,25 @@ class Structure:
         self.modules = modules = Modules(model)
         self.traits = read_traits(modules)
         self._replaced_code = user_code.replaced_code(modules)
-        self._tree, self._reader = _, reader = _Reader(), _Reader()
+        self._tree = _Reader()
+        self._reader = reader = _Reader()
         for module in modules.all:
             self._tree.note(vars(module), ("training", "config") if "config" in vars(module) else ("training",))
             self._tree.note(module._modules, module._modules)
-            reader.note(module._parameters, ())
+            reader.note(vars(module), HOOKS)
+            reader.note(module._parameters, module._parameters)
         for file in user_code.modeling_files(modules):
             reader.note(file, [name for name, value in file.items() if isinstance(value, FunctionType)])
-        self._parameter_tables = [each._parameters for each in modules.all if each._parameters]
+        self._parameters = [it for each in modules.all for it in each._parameters.values() if it is not None]
         self._hook_tables = [vars(each)[kind] for each in modules.all for kind in HOOKS]
         self._hook_owners = [each for each in modules.all for _ in HOOKS]
-        self._facts = _, _, parameters = self._read_facts()
+        self._facts = self._read_facts()
         modes = [module.training for module in modules.all]
         self._is_training = all(modes)
         # Inside the layers a number counts only as zero or not, so that a schedule costs no probes.
-        self._whole = hash((*reader.described(modules, exact=False), *modes, *(dtype for dtype, _ in parameters)))
+        self._whole = hash(
+            (*reader.described(modules, exact=False), *modes, *(each.dtype for each in self._parameters))
+        )
         self._outside = hash(tuple(reader.described(Modules(model, inside_layers=False), exact=True)))
 
     def is_current(self) -> bool:
@@ -65,6 +69,10 @@ class Structure:
     def is_still_training(self) -> bool:
         """Whether the model has the same modules, and all are in training mode."""
         return self._is_training and self._tree.is_current()
+
+    def has_the_parts_of(self, other: "Structure") -> bool:
+        own, others = ([*map(id, (*each.modules.all, *each._parameters))] for each in (self, other))
+        return own == others
 
     def version(self) -> int:
         """Of what decides how tokens meet."""
@@ -96,10 +104,9 @@ class Structure:
         own = [(id(module), kind, _code(hook)) for module, kind, hook in user_code.hooks_in(modules)]
         return [*own, *map(_code, user_code.hooks_on_all_modules())]
 
-    def _read_facts(self) -> tuple[list[type], list[Any], list[tuple[torch.dtype, bool]]]:
-        parameters = [each for table in self._parameter_tables for each in table.values() if each is not None]
-        forwards = list(map(user_code.class_forward, self.modules.classes))
-        return list(map(type, self.modules.all)), forwards, list(map(_STATE_OF_A_PARAMETER, parameters))
+    def _read_facts(self) -> list[list[Any]]:
+        methods = list(map(user_code.methods_of, self.modules.classes))
+        return [list(map(type, self.modules.all)), methods, list(map(_STATE_OF_A_PARAMETER, self._parameters))]
 
 
 class _Reader:
@@ -131,7 +138,7 @@ class _Reader:
     def described(self, modules: Modules, *, exact: bool) -> list[Hashable]:
         ignored = _BOOKKEEPING if exact else _BOOKKEEPING | _ADAPTER_SWITCHES
         parts: list[Hashable] = [tuple(map(id, modules.all))]
-        parts += [(kind, user_code.class_forward(kind)) for kind in modules.classes]
+        parts += [(kind, *map(_code, user_code.methods_of(kind).values())) for kind in modules.classes]
         parts += [_code(it) for file in user_code.modeling_files(modules) for it in file.values() if callable(it)]
         configs = {}
         for module in modules.all:

@@ -31,7 +31,7 @@ def swapped(name: str, replacements: Iterable[tuple[Any, Any]]) -> Iterator[None
                 vars(owner)[name] = original
 
 
-class Snapshot:
+class ModuleSettings:
     """How some modules are set now: their mode, hooks and adapters, and which of their parameters train."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:

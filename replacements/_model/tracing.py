@@ -21,7 +21,7 @@ from replacements._model.modules import Modules
 from replacements._model.origin import HUB_KERNELS, package_in, package_of
 from replacements._model.patch import ModelPatch
 from replacements._model.swap import swapped
-from replacements._model.user_code import class_forward, hooks_in
+from replacements._model.user_code import hooks_in, methods_of
 from replacements._step_aside import StepAside, require
 
 _TRACEABLE = {"replacements", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed"}
@@ -184,7 +184,12 @@ def require_known_code(modules: list[nn.Module]) -> None:
     kinds = {type(each) for each in modules}
     replaced = [each for each in modules if "forward" in vars(each) and _HUB_KERNEL not in vars(each)]
     forwards = [getattr(each, name, each.forward) for each in replaced for name in ("forward", "_old_forward")]
-    code = [*kinds, *forwards, *filter(None, map(class_forward, kinds)), *(hook for _, _, hook in hooks_in(modules))]
+    code = [
+        *kinds,
+        *forwards,
+        *filter(None, (methods_of(kind)["forward"] for kind in kinds)),
+        *(hook for _, _, hook in hooks_in(modules)),
+    ]
     if unknown := set(map(package_of, code)) - _TRACEABLE:
         raise StepAside(f"it runs code from {min(unknown)}")
 

@@ -1,9 +1,9 @@
-"""Finds the user's code in a model: hooks, and anything that runs in place of a library's `forward`."""
+"""Finds the user's code in a model: hooks, and anything that runs in place of a library's function."""
 
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,12 @@ from replacements._model.modules import HOOKS, Modules
 from replacements._model.origin import is_known, name_of, package_of, user_hooks, users_part
 
 _FORWARDS = ("forward", "_old_forward")  # accelerate's device hook keeps the one that it wraps in the second.
+_CHECKPOINT = "_gradient_checkpointing_func"  # It only runs a layer. `checkpoints.require_known` judges it.
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_REGISTRIES = {
+    "transformers.modeling_utils": "ALL_ATTENTION_FUNCTIONS",
+    "transformers.masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS",
+}
 
 
 def hooks_in(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, str, Any]]:
@@ -30,10 +36,13 @@ def replaced_code(modules: Modules) -> str | None:
 
 
 def replaced_attention(modules: Modules) -> str | None:
-    functions = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
-    name = modules.text_config._attn_implementation if modules.having("config") else None
-    function = functions.get(name)
-    return None if function is None or is_known(package_of(function)) else f"the attention {name} was replaced"
+    """Users can register their own attention and mask functions, also under one of transformers' names."""
+    name = modules.text_config._attn_implementation if hasattr(modules.all[0], "config") else None
+    for file, table in _REGISTRIES.items():
+        function = getattr(sys.modules.get(file), table, {}).get(name)
+        if function is not None and users_part(function) is not None:
+            return f"the attention {name} was replaced"
+    return None
 
 
 def modeling_files(modules: Modules) -> list[dict[str, Any]]:
@@ -42,9 +51,14 @@ def modeling_files(modules: Modules) -> list[dict[str, Any]]:
     return [vars(sys.modules[name]) for name in names if name.startswith("transformers.models.")]
 
 
-def class_forward(kind: Any) -> Any:
-    """Embedding's is left out: tools count tokens there, and it only looks up each token on its own."""
-    return None if kind.forward is nn.Embedding.forward else kind.forward
+def methods_of(kind: Any) -> dict[str, Any]:
+    """What a call of a module may run. A whole model also has methods for generating and saving, which it does not.
+
+    Embedding's `forward` is left out: tools count tokens there.
+    """
+    own = {} if hasattr(kind, "generate") else vars(kind)
+    methods = {**own, "forward": kind.forward, "__call__": kind.__call__}
+    return methods | {"forward": None} if kind.forward is nn.Embedding.forward else methods
 
 
 def _replaced_code(modules: Modules) -> Iterator[str]:
@@ -53,15 +67,20 @@ def _replaced_code(modules: Modules) -> Iterator[str]:
     for kind in (*modules.classes, *map(type, device_hooks)):
         if package := _unknown_package(kind):
             yield f"the model has a {kind.__name__} from {package}"
-    forwards = [(kind, class_forward(kind)) for kind in modules.classes]
-    forwards += [(type(each), vars(each)[name]) for name in _FORWARDS for each in modules.having(name)]
-    for kind, forward in forwards:
-        if forward is not None and (part := users_part(forward)) is not None:
-            yield f"the forward of the model's {kind.__name__} was replaced by {name_of(part)}"
-    for file in modeling_files(modules):
-        for name, value in file.items():
-            if isinstance(value, FunctionType | functools.partial) and not is_known(package_of(value)):
-                yield f"{name} in {file['__name__']} was replaced"
+    tables = [(f"the model's {kind.__name__}", methods_of(kind)) for kind in modules.classes]
+    for module in modules.all:
+        names = _FORWARDS if hasattr(type(module), "generate") else vars(module).keys() - _OF_ANY_MODULE - {_CHECKPOINT}
+        tables.append((f"the model's {type(module).__name__}", {name: vars(module).get(name) for name in names}))
+    for owner, table in tables + [(file["__name__"], file) for file in modeling_files(modules)]:
+        for name, value in table.items():
+            if _is_code(value) and (part := users_part(value)) is not None:
+                yield f"the {name} of {owner} was replaced by {name_of(part)}"
+
+
+def _is_code(value: Any) -> bool:
+    """Not Python's own callable objects, such as a type hint or a cache."""
+    is_function = isinstance(value, FunctionType | MethodType | functools.partial | staticmethod | classmethod)
+    return is_function or (callable(value) and not isinstance(value, type) and not is_known(package_of(value)))
 
 
 @functools.lru_cache(maxsize=512)

@@ -44,7 +44,9 @@ class Inspector:
     def structure_of(self, wrapped: nn.Module) -> Structure:
         model = unwrapped(wrapped)
         known = self._structures.get(model, [])
-        structure = next((each for each in known if each.is_current()), None) or Structure(model)
+        if (structure := next((each for each in known if each.is_current()), None)) is None:
+            structure = Structure(model)
+            known[:] = filter(structure.has_the_parts_of, known)  # The others would keep what was replaced alive.
         known[:] = [structure, *(each for each in known if each is not structure)][:_STRUCTURES_KEPT]
         return structure
 

@@ -1,6 +1,7 @@
 """Skipping under a loss that we do not know: the backward pass of idle rows runs only if a gradient reaches them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,17 +24,34 @@ def deferred(scores: tuple[Tensor, ...], on_gradient: Callable[[], None]) -> tup
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: tuple[Tensor, ...], on_gradient: Callable[[], None], *parameters: Tensor) -> Any:
-        ctx.scores, ctx.on_gradient, ctx.parameters = scores, on_gradient, parameters
+        ctx.on_gradient, ctx.parameters = on_gradient, parameters
+        ctx.save_for_backward(*scores)  # So that their graph is freed when autograd frees the rest.
         ctx.set_materialize_grads(False)
         return tuple(each.detach().clone() for each in scores)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        given = [(score, it) for score, it in zip(ctx.scores, gradients, strict=True) if it is not None]
-        if not any(gradient.any() for _, gradient in given):
-            return (None,) * (2 + len(ctx.parameters))
-        ctx.on_gradient()
-        scores, upstream = zip(*given, strict=True)
-        # The loss may run several backward passes. The graph goes when the loss does.
-        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-        return None, None, *torch.autograd.grad(scores, ctx.parameters, upstream, **options)
+        given = [(score, it) for score, it in zip(ctx.saved_tensors, gradients, strict=True) if it is not None]
+        trained = [each for each in ctx.parameters if each.requires_grad]  # The loss may have frozen some since.
+        found = {}
+        if trained and any(gradient.any() for _, gradient in given):
+            ctx.on_gradient()
+            scores, upstream = zip(*given, strict=True)
+            # The loss may run several backward passes.
+            options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
+            with _without_hooks(trained):
+                found = dict(zip(trained, torch.autograd.grad(scores, trained, upstream, **options), strict=True))
+        return None, None, *map(found.get, ctx.parameters)
+
+
+@contextmanager
+def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
+    """A hook is to see a parameter's whole gradient once, in the outer backward pass."""
+    tables = [(each._backward_hooks, dict(each._backward_hooks)) for each in parameters if each._backward_hooks]
+    try:
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)

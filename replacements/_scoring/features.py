@@ -11,7 +11,6 @@ import torch
 
 from patcher import _flags, _status
 from replacements._distributed.agreement import agreed, on_every_rank
-from replacements._distributed.sharding import have_gradient_hooks
 from replacements._layouts.routes import Route
 from replacements._model import checkpoints
 from replacements._model.costs import call_cost
@@ -155,7 +154,6 @@ def _idle_rows(request: Request, plan: Plan) -> list[bool]:
             "this engine takes each call's gradient itself": inspected.engine.joint_backward,
             "rows share a prompt's graph under batch invariance": plan.policy.batch_invariant,
             "the router's loss trains every row": request.with_router_loss,
-            "the parameters have gradient hooks": have_gradient_hooks(inspected.modules.trained_parameters),
         }
         for obstacle in compress(obstacles, obstacles.values()):
             raise StepAside(f"we do not know the loss, and cannot check it, since {obstacle}")

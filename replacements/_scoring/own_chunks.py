@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from patcher import _flags
 from replacements._model.own_head import OwnHead
-from replacements._model.swap import Snapshot, swapped
+from replacements._model.swap import ModuleSettings, swapped
 from replacements._ops.backends.base import FLOAT_DTYPES
 from replacements._ops.head.api import check_targets, checked_activation
 from replacements._ops.selected.function import score_positions
@@ -34,7 +34,7 @@ def score_in_chunks(
     scale = checked_activation(1.0, None, temperature).outer
     modules = head.modules(model) if torch.is_grad_enabled() else []
     sums = _float32_sums(modules) if len(states) > size else {}
-    first_time = Snapshot([])
+    first_time = ModuleSettings([])
 
     def score(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # A weight that autocast cast once for all chunks would sum their gradients in half precision.
@@ -52,7 +52,7 @@ def score_in_chunks(
         else score(*chunk)
         for chunk in zip(states.split(size), targets.split(size), strict=True)
     ]
-    first_time = Snapshot(modules)  # By the backward pass, the caller may have switched adapters or left a mode.
+    first_time = ModuleSettings(modules)  # By the backward pass, the caller may have switched adapters or left a mode.
     logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
     return logprobs, entropy
 

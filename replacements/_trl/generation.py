@@ -16,7 +16,7 @@ from replacements._generation.generate import FEATURE, Choice, Rollout
 from replacements._generation.parts import Part
 from replacements._generation.sampling import require_no_code_between_tokens
 from replacements._model.costs import size_of
-from replacements._model.origin import is_known, package_of
+from replacements._model.origin import users_part
 from replacements._model.swap import swapped
 from replacements._model.weights import Weights
 from replacements._scoring.features import require_enabled
@@ -76,7 +76,7 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
     except StepAside as reason:
         _status.report_off(str(reason), FEATURE)
         sequences = call()
-        if is_known(package_of(model.generate)):  # Another function may not have run the model at all.
+        if users_part(model.generate) is None:  # Another function may not have run the model at all.
             _count(trainer, sequences, 0)
         return sequences
 

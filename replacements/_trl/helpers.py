@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from replacements._model.origin import is_known, package_of
+from replacements._model.origin import package_of, users_part
 
 _TIMER = "profiling_context"
 
@@ -20,7 +20,7 @@ class Helpers:
             for table, name in _names_in(helper):
                 value = table.get(name)
                 self._bound[id(helper if isinstance(helper, type) else table), name] = table, name, value
-                if value is not None and not is_known(package_of(value)):  # Replaced before the trainer's import.
+                if value is not None and users_part(value) is not None:  # Replaced before the trainer's import.
                     self._foreign = name
                 elif package_of(value) == "trl":
                     reached += [part for part in _with_wrapped(value) if not any(part is it for it in reached)]

@@ -23,7 +23,7 @@ from replacements._step.step import Step
 from replacements._step_aside import StepAside, require, step_aside_if, unless_trusted, why_not
 from replacements._trl import loss_terms, overrides, release, requests, sequence_parallel
 from replacements._trl.bytecode import mentions_of
-from replacements._trl.overrides import LOOP_METHODS, is_defined_in, why_the_users, why_untested
+from replacements._trl.overrides import LOOP_METHODS, is_defined_in, overridden, why_untested
 from replacements._trl.state import state_of
 
 # Reading these of a parameter shows nothing that a backward pass changes.
@@ -99,7 +99,7 @@ def _may_wait(trainer: Trainer, model: nn.Module, micro_steps: int) -> bool:
         require("head" not in disabled, _flags.needs("merging"))
         needs_only_scores = "that leaves the model and its gradients alone"
         step_aside_if(unless_trusted(overrides.users_loss(trainer), needs_only_scores))
-        step_aside_if(unless_trusted(why_the_users(trainer, *LOOP_METHODS), _BLIND_TO_GRADIENTS))
+        step_aside_if(unless_trusted(overridden(trainer, *LOOP_METHODS), _BLIND_TO_GRADIENTS))
         step_aside_if(state.history.why_not_merged)
         _require_known_loop(trainer)
         if micro_steps > 1:

@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from replacements._model.origin import is_known, package_in, package_of
+from replacements._model.origin import is_known, package_in, users_part
 from replacements._step.protocol import Trainer
 from replacements._step_aside import step_aside_if
 from replacements._trl.release import SCORING, release_of
@@ -21,7 +21,7 @@ LOOP_METHODS = (*_INHERITED, "_prepare_inputs")
 
 def users_loss(trainer: Trainer) -> str | None:
     for name, function in _overrides(trainer, LOSS_METHODS):
-        if package_of(function) != "trl":
+        if not _is_of_a_trl_subclass(function):
             return _has_its_own(trainer, name)
     helper = trainer._patcher_loss_helpers.replaced()
     return helper and f"TRL's {helper} was replaced"
@@ -30,7 +30,7 @@ def users_loss(trainer: Trainer) -> str | None:
 def untested_loss(trainer: Trainer) -> str | None:
     """TRL's own code, with no fingerprint of ours: a new release's, or one of its experimental subclasses'."""
     for name, function in _overrides(trainer, LOSS_METHODS):
-        if package_of(function) == "trl" and not _is_tested(function):
+        if _is_of_a_trl_subclass(function) and not _is_tested(function):
             return f"TRL's {_has_its_own(trainer, name)}"
     return why_untested(trainer, *LOSS_METHODS, SCORING)
 
@@ -41,10 +41,10 @@ def unknown_loss(trainer: Trainer) -> str | None:
 
 def require_stock(trainer: Trainer, *names: str) -> None:
     """Raises StepAside unless each of these methods, if this release has it, is a tested release's own."""
-    step_aside_if(why_the_users(trainer, *names) or why_untested(trainer, *names))
+    step_aside_if(overridden(trainer, *names) or why_untested(trainer, *names))
 
 
-def why_the_users(trainer: Trainer, *names: str) -> str | None:
+def overridden(trainer: Trainer, *names: str) -> str | None:
     """Whether any of these methods is not that of TRL's trainer itself."""
     for name, _ in _overrides(trainer, names):
         return _has_its_own(trainer, name)
@@ -81,15 +81,26 @@ def _has_its_own(trainer: Trainer, name: str) -> str:
     return f"{type(trainer).__name__} has its own {name}"
 
 
+def _is_of_a_trl_subclass(function: Any) -> bool:
+    """Users' methods often have TRL's own profiling decorator."""
+    home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
+    return home.startswith("trl.") and users_part(function) is None
+
+
 @functools.cache
 def _is_tested(function: Any) -> bool:
     from patcher.transforms import is_tested_subclass_loss  # It takes a while to load.
 
-    return is_tested_subclass_loss(inspect.getsource(function))
+    try:
+        return is_tested_subclass_loss(inspect.getsource(function))
+    except OSError:  # TRL was installed without its source.
+        return False
 
 
 def _why_not_transformers_below(trainer: Trainer, name: str) -> str | None:
     """TRL's method hands on to the next class's, which may be a mixin's or a monkey patch."""
+    if name in vars(trainer):
+        return _has_its_own(trainer, name)
     for owner in type(trainer).__mro__:
         function = vars(owner).get(name)
         if function is None or function is trainer._patcher_stock_methods.get(name):

@@ -86,7 +86,7 @@ def _idle_rows(trainer: Trainer, inputs: Inputs | str) -> list[bool] | str:
 
 def _on_idle_gradient(trainer: Trainer) -> Callable[[int], None] | None:
     """None under the loss of a tested release, whose idle rows are certain to get no gradient."""
-    whose = overrides.why_the_users(trainer, *overrides.LOSS_METHODS) or overrides.unknown_loss(trainer)
+    whose = overrides.overridden(trainer, *overrides.LOSS_METHODS) or overrides.unknown_loss(trainer)
     history = state_of(trainer).history
 
     def stop_skipping(rows: int) -> None:

@@ -20,6 +20,7 @@ from tests.parity.scenarios import REENTRANT
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update, relative_error
 from tests.support.stacks import NEW, OLD
 from tests.support.training import Scenario
+from tests.support.worker import TRUSTED
 
 JOINT = ["fsdp2", "zero2", "zero3"]
 _INVARIANT = Scenario(REENTRANT | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4})
@@ -58,6 +59,7 @@ _WHERE = {
     "router loss": ["fsdp2"],
     "bfloat16": JOINT,
 }
+_VOUCHED_FOR = ("a change on one rank", "a probe fails midway", "a mixing adapter", "hooked head", "watched")
 # There, stock TRL wraps a reference model in FSDP1, and its scheduler fails on LoRA under DeepSpeed.
 _ON_OLD_TRL = {"fsdp2": ["lora, tied", "nothing to train"], "zero3": ["reference model", "tied, batch 1"]}
 
@@ -67,7 +69,7 @@ def _launched(engine, release, patched):
     names = (
         [name for name in SCENARIOS if engine in _WHERE.get(name, ENGINES)] if release == NEW else _ON_OLD_TRL[engine]
     )
-    jobs = {name: Job(SCENARIOS[name]) for name in names}
+    jobs = {name: Job(SCENARIOS[name], TRUSTED if name in _VOUCHED_FOR else {}) for name in names}
     if release == NEW:
         jobs |= _FOR_ONE_ENGINE[engine] | BUDGETS
         jobs |= {name: Job(arguments, function=train_on_pictures) for name, arguments in PICTURES.items()}
@@ -107,7 +109,7 @@ def test_each_rank_draws_stocks_tokens_though_their_rows_end_at_other_times(engi
         assert_same_run(patched, stock)
         if "hook" in name and (rank == 0 or is_sharded):
             assert not parts(patched)
-            assert "hooks" in reason(patched)
+            assert "has the hook" in reason(patched)
         else:
             assert parts(patched) >= EAGER - ({TRACED} if is_sharded else set()), reason(patched)
     assert ranks[0][0].samples != ranks[1][0].samples
@@ -163,7 +165,7 @@ def test_budgets_that_cut_a_step_anywhere_on_ranks_whose_lengths_differ(engine, 
 def test_ranks_that_run_out_of_memory_are_told_the_flag(engine):
     scenario = Scenario(ONE_AT_A_TIME, rewards="distinct", customise=RunsOutOfMemory("forward", above=25))
     with pytest.raises(RankError) as raised:
-        launch(engine, {"job": Job(scenario)}, patched=True)["job"]
+        launch(engine, {"job": Job(scenario, TRUSTED)}, patched=True)["job"]
     for error in raised.value.errors:
         assert re.search(r"OutOfMemoryError: CUDA out of memory.\n.* PATCHER_MAX_TOKENS=\d+ or lower", error)
 

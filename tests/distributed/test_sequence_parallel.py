@@ -124,7 +124,6 @@ CUTS = {
 
 def errors_of_each_cut(scenario, engine):
     """Against each row scored alone. The gradient is summed over the ranks, as the slices' must be."""
-    from replacements._step.chunk import RunningChunk
     from replacements._trl.state import state_of
 
     trainer = engines.build_trainer(scenario, engine)
@@ -135,7 +134,8 @@ def errors_of_each_cut(scenario, engine):
         parts = torch.autograd.grad(logprobs, list(model.parameters()), upstream)
         return torch.cat([part.flatten() for part in parts])
 
-    state_of(trainer).chunk = RunningChunk(None, True, returned=[[]])  # The whole group holds the same rows.
+    merger = mock.MagicMock(chunk=None, replayed=None, inspected={})
+    state_of(trainer).step = mock.Mock(merger=merger)  # The whole group holds the same rows.
     for name, rows in CUTS.items():
         ours = trainer._get_per_token_logps_and_entropies(model, *batches.padded(rows))[0]
         truth = torch.nn.utils.rnn.pad_sequence([scored_alone(model, *row)[0].float() for row in rows], True)
@@ -179,7 +179,7 @@ REFUSED = {
     "quantile": (Scenario({"top_entropy_quantile": 0.5}), "2", "the entropy quantile is taken across ranks"),
     "subclass": (Scenario(subclass=with_its_own_loss), "2", "Doubling has its own _compute_loss"),
     "gradient hooks": (Scenario(customise=second_rank_clamps_gradients), "2", "each backward pass (on rank 1)"),
-    "forward hooks": (Scenario(customise=scenarios.first_rank_is_watched), "2", "its logits (on rank 0)"),
+    "forward hooks": (Scenario(customise=scenarios.first_rank_hooks_a_layer), "2", "TRUST_HOOKS=1 (on rank 0)"),
     "rotary": (Scenario(model=_DYNAMIC), "2", "rotary frequencies"),
     "alibi": (Scenario(family="bloom"), "2", "position ids"),
     "convolution": (Scenario(family="lfm2", model=_CONVOLUTION), "2", "the model"),

@@ -47,7 +47,7 @@ def test_and_a_hybrid_samples_stocks_tokens_from_one_padded_prompt(forks, stack)
     scenario = sampled(batch | {"pad_to_multiple_of": 16}, family="lfm2", model=hybrid, rewards="distinct")
     patched, stock = forks.both(NEW, training.train, scenario, stack=stack)
     assert_same_run(patched, stock)
-    assert "shared prefill" in parts(patched)
+    assert ("shared prefill" in parts(patched)) == (stack != "transformers-5.0")  # There it has a cache of its own.
 
 
 def methods(source):

@@ -44,6 +44,7 @@ def test_the_docs_list_every_family(workers):
     assert [family for family in workers(NEW, True)(causal_families) if f"`{family}`" not in page] == []
 
 
+@pytest.mark.usefixtures("trusted")
 def test_gpt2_on_transformers_4_is_packed_and_shared_too(workers):
     errors, status = workers(OLD, True)(errors_and_status, Scenario(family="gpt2"), LONG_ROWS)
     assert status.features["head"][:2] == (True, "")

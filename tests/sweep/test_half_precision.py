@@ -46,11 +46,13 @@ def online_worker():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("trusted")
 def test_rounding_is_accepted(online_worker, seed):
     assert online_worker(features_in_another_order, seed, 0)["sharing"][:2] == (True, "route: prefix tree")
 
 
 @pytest.mark.parametrize("off_by", [1, -1])
+@pytest.mark.usefixtures("trusted")
 def test_a_position_that_is_off_by_one_is_not(online_worker, off_by):
     features = online_worker(features_in_another_order, 0, off_by)
     assert features["sharing"][:2] == (True, "route: distinct tokens")

@@ -1,8 +1,12 @@
 """The user's code in a model, or in place of one of TRL's helpers, gets the very calls that stock TRL makes."""
 
+import collections
+import copy
 import functools
+import gc
 import sys
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -12,7 +16,7 @@ from tests.generation.sampling import assert_same_run, both, parts, sampled, tra
 from tests.matrix.cases import EVERYTHING
 from tests.support.comparing import active_features, assert_same_logs, assert_same_update
 from tests.support.stacks import NEW, OLD
-from tests.support.training import Scenario
+from tests.support.training import Scenario, build_trainer
 from tests.support.worker import TRUSTED
 
 _seen = []
@@ -89,7 +93,40 @@ def an_attention_function(trainer):
     return mock.patch.dict(functions._local_mapping, {"sdpa": noting(functions["sdpa"])})
 
 
+def a_decorated_helper(trainer):
+    file = sys.modules[type(first_mlp(trainer)).__module__]
+    return mock.patch.object(file, "rotate_half", torch.enable_grad()(noting(file.rotate_half)))
+
+
+def a_function_as_an_attribute(trainer):
+    del first_mlp(trainer).act_fn
+    first_mlp(trainer).act_fn = noting(torch.tanh)
+
+
+def a_call_method(trainer):
+    return mock.patch.object(type(first_mlp(trainer)), "__call__", noting(torch.nn.Module.__call__))
+
+
+def a_mask_function(trainer):
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as functions
+
+    def mask(stock=functions["sdpa"], **options):
+        note(torch.empty(options["batch_size"]))
+        return stock(**options)
+
+    return mock.patch.dict(functions._local_mapping, {"sdpa": mask})
+
+
+def a_hook_in_a_new_table(trainer):
+    first_mlp(trainer)._forward_hooks = collections.OrderedDict()
+    a_hook(trainer)
+
+
 NAMED = {
+    a_decorated_helper: "the rotate_half of transformers.models.llama.modeling_llama was replaced",
+    a_function_as_an_attribute: "the act_fn of the model's LlamaMLP was replaced",
+    a_call_method: "the __call__ of the model's LlamaMLP was replaced",
+    a_mask_function: "the attention sdpa was replaced",
     a_hook: "LlamaMLP has the hook <lambda>",
     a_counter_of_tokens: "Embedding has the hook <lambda>",
     a_backward_hook: "LlamaMLP has the hook <lambda>",
@@ -98,7 +135,7 @@ NAMED = {
     a_forward_under_a_librarys_wrapper: "the forward of the model's LlamaMLP was replaced",
     a_class_forward: "the forward of the model's LlamaMLP was replaced",
     a_module: "the model has a Noting from tests",
-    a_function_of_the_modeling_file: "rotate_half in transformers.models.llama.modeling_llama was replaced",
+    a_function_of_the_modeling_file: "the rotate_half of transformers.models.llama.modeling_llama was replaced",
     an_attention_function: "the attention sdpa was replaced",
 }
 
@@ -140,12 +177,59 @@ def from_the_second_step(change, trainer):
     trainer.add_callback(Later())
 
 
-@pytest.mark.parametrize("change", [a_hook, a_forward, a_module])
+@pytest.mark.parametrize("change", [a_hook, a_hook_in_a_new_table, a_forward, a_module, a_function_as_an_attribute])
 def test_it_is_noticed_in_mid_run(workers, change):
     arguments = Scenario(), functools.partial(from_the_second_step, change)
     (patched, calls), (_, stock_calls) = both(workers, NEW, train_and_list_calls, *arguments)
     assert calls == stock_calls != []
     assert "on in 1 of 2 steps" in patched.status.features["packing"].reason
+
+
+def a_new_parameter_with_a_hook(trainer):
+    layer = first_mlp(trainer).up_proj
+    layer.weight = torch.nn.Parameter(layer.weight.detach())
+    layer.weight.register_hook(note)
+
+
+def test_so_is_a_hook_on_a_parameter_that_has_replaced_another(workers):
+    arguments = Scenario(), functools.partial(from_the_second_step, a_new_parameter_with_a_hook)
+    (_, calls), (_, stock_calls) = both(workers, NEW, train_and_list_calls, *arguments)
+    assert calls == stock_calls != []
+
+
+def replaced_layers_that_are_alive():
+    old, alive = [], []
+
+    def replace_a_layer(trainer):
+        from transformers import TrainerCallback
+
+        class Replace(TrainerCallback):
+            def on_step_end(self, *args, **ignored):
+                gc.collect()
+                alive.append(sum(each() is not None for each in old))
+                old.append(weakref.ref(trainer.ref_model.model.norm))
+                trainer.ref_model.model.norm = copy.deepcopy(trainer.ref_model.model.norm)
+
+        trainer.add_callback(Replace())
+
+    train_with(Scenario({"beta": 0.1, "max_steps": 3}), replace_a_layer)
+    return alive
+
+
+def test_a_module_that_was_replaced_is_not_kept_alive(workers):
+    assert workers(NEW, True)(replaced_layers_that_are_alive) == [0, 0, 0]
+
+
+def score_in_a_data_parallel_wrapper():
+    from replacements._probes.inspector import Inspector
+    from replacements._step_aside import why_not
+
+    model = build_trainer(Scenario()).model
+    return why_not(lambda: Inspector().for_scoring(torch.nn.DataParallel(model), model.device))
+
+
+def test_a_wrapper_without_a_config_is_looked_into_too(workers):
+    assert "DataParallel wrapper" in workers(NEW, True)(score_in_a_data_parallel_wrapper)
 
 
 def steering_from_position_32(trainer):

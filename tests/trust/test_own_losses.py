@@ -1,10 +1,13 @@
 """A subclass's own loss runs once, in its own micro-step. On the user's word it is merged."""
 
+import contextlib
 import functools
+import gc
 import random
 import re
 import traceback
 import types
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -173,10 +176,32 @@ def weighted_by_its_gradient(trainer, logprobs, mask, advantages):
     return reinforce(trainer, logprobs, mask, advantages) * gradient.norm()
 
 
+def hooking_and_freezing_after_scoring(trainer, logprobs, mask, advantages):
+    mlp = trainer.model.model.layers[0].mlp
+    if not mlp.up_proj.weight._backward_hooks:
+        mlp.up_proj.weight.register_hook(lambda gradient: gradient / 2)
+    mlp.down_proj.weight.requires_grad_(trainer._step % 2 == 0)
+    return imitating(trainer, logprobs, mask, advantages)
+
+
+def with_trls_decorator(base):
+    from trl.extras.profiling import profiling_decorator
+
+    class Own(base):
+        @profiling_decorator
+        def _compute_loss(self, model, inputs):
+            model.model.norm.weight.data *= 0.95
+            return super()._compute_loss(model, inputs)
+
+    return Own
+
+
 _REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
 # With whether it trains on idle rows.
 LOSSES = {
     "masked": (own(reinforce), False),
+    "decorated as TRL's is": (Scenario(subclass=with_trls_decorator), False),
+    "hooks and freezes after scoring": (own(hooking_and_freezing_after_scoring, prompts=2), True),
     "in place": (own(masking_in_place), False),
     "weight decay": (own(with_weight_decay), False),
     "unmasked": (own(unmasked), False),
@@ -222,6 +247,29 @@ def test_idle_rows_get_no_backward_pass_until_a_gradient_reaches_them(workers):
         return workers(NEW, patched)(tokens_in_backward_passes, own(loss, rewards="equal"))
 
     assert backward_tokens(True, reinforce) < 0.1 * backward_tokens(False, reinforce) < backward_tokens(True, imitating)
+
+
+def saved_activations_after_training():
+    saved = []
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+            saved.append(weakref.ref(self))
+
+    def keeping_the_loss(trainer, *others):
+        losses.append(reinforce(trainer, *others))
+        return losses[-1]
+
+    losses = []
+    with torch.autograd.graph.saved_tensors_hooks(Saved, lambda it: it.tensor):
+        run = training.train(own(keeping_the_loss, rewards="equal"))
+    gc.collect()
+    return run.logs[0]["patcher/backward_passes_saved"], sum(each() is not None for each in saved)
+
+
+def test_a_loss_that_is_kept_does_not_keep_the_idle_rows_activations(workers):
+    assert workers(NEW, True)(saved_activations_after_training) == (1, 0)
 
 
 def in_a_probe():
@@ -389,6 +437,10 @@ def counting_steps(base):
     return Counting
 
 
+def add_a_context_manager(trainer):
+    trainer.compute_loss_context_manager = contextlib.nullcontext
+
+
 def add_a_callback(trainer):
     from transformers import TrainerCallback
 
@@ -398,7 +450,9 @@ def add_a_callback(trainer):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"subclass": counting_steps}, {"customise": add_a_callback}], ids=["step", "callback"]
+    "settings",
+    [{"subclass": counting_steps}, {"customise": add_a_callback}, {"customise": add_a_context_manager}],
+    ids=["step", "callback", "on the instance"],
 )
 def test_code_between_micro_steps_keeps_merging_on_the_users_word(train_both, settings):
     scenario = Scenario(ONE_ROW | {"num_iterations": 2}, **settings)
