@@ -104,6 +104,7 @@ def _register() -> None:
 
 
 def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> _PackedMask:
+    require(options["attention_mask"] is not None, "the model does not hand its attention mask on")
     device = options["attention_mask"].device
     return _PackedMask(_current.get(), lambda: visibility.from_mask_function(mask_function, local_size, device))
 
