@@ -46,7 +46,8 @@ class Steps:
 
     def flash(self):
         """Parity with stock TRL in half precision, through flash attention."""
-        self._pytest(["tests/parity/test_half_precision.py", "-s"], "bfloat16 and plain" if self.rehearse else "")
+        selection = "bfloat16 and plain" if self.rehearse else ""
+        self._pytest(["tests/parity/test_half_precision.py", "-s"], selection, in_a_rehearsal_too=True)
 
     def sanitizer(self):
         """The kernels' self-check under compute-sanitizer's memcheck, racecheck and synccheck."""
@@ -91,24 +92,24 @@ class Steps:
         """Real sampling against stock TRL's: traced layers, half precision, and the cases that toy rows miss."""
         tests = [f"tests/generation/test_{name}.py" for name in ("same_samples", "setups", "pitfalls")]
         on_the_device = "(every_part or half_precision or test_pitfalls) and not 0.24.0 and not flash_attention"
-        self._pytest(tests, "1.20.0 and every_part and plain" if self.rehearse else on_the_device)
+        self._pytest(tests, on_the_device)
 
     def graphs(self):
         """The same with decode steps replayed as CUDA graphs, of traced and of compiled layers."""
         tests = [f"tests/generation/test_{name}.py" for name in ("same_samples", "compiled")]
         on_the_device = "(test_graphs or hybrids or tool_loop or other_parts) and not 0.24.0"
-        self._pytest(tests, "1.20.0 and each_steps_weights and plain" if self.rehearse else on_the_device)
+        self._pytest(tests, on_the_device)
 
     def compiled(self):
         """Compiled layers: stock's tokens, one compilation for a run, inductor's cache, and adapters' dropout."""
         tests = [f"tests/generation/test_{name}.py" for name in ("compiled", "dropout")]
         on_the_device = "(one_compilation or resumed or stocks_distribution or as_they_were) and not 0.24.0"
-        self._pytest(tests, "a_resumed_run" if self.rehearse else on_the_device)
+        self._pytest(tests, on_the_device)
 
     def setups(self):
         """Compiled layers of a hybrid, of experts, with a window, and under autocast."""
         tests = [f"tests/generation/test_{name}.py" for name in ("compiled", "setups")]
-        self._pytest(tests, "test_other_layers and window" if self.rehearse else "test_other_layers or cast_once")
+        self._pytest(tests, "test_other_layers or cast_once")
 
     def decoding(self):
         """Whole launch-bound steps of a long run beside TRL, compiled, and compiled with graphs."""
@@ -140,9 +141,7 @@ class Steps:
     def parity(self):
         """The training tests in float32: every loss, feature and probe, and batch invariance."""
         several = ["--numprocesses", "4", "--dist", "loadfile"] if (os.cpu_count() or 1) >= 8 else []
-        self._pytest(
-            TRAINING_TESTS + several, "1.20.0 and across_micro_steps and plain" if self.rehearse else ON_THE_DEVICE
-        )
+        self._pytest(TRAINING_TESTS + several, ON_THE_DEVICE)
 
     def _say_which_back_end(self):
         from replacements._ops.backends.choice import backend_for
@@ -155,7 +154,9 @@ class Steps:
         if done.returncode:
             sys.exit(f"{Path(command[0]).name} exited with {done.returncode}")
 
-    def _pytest(self, arguments, selection):
+    def _pytest(self, arguments, selection, *, in_a_rehearsal_too=False):
+        """A rehearsal only checks that the selection has tests: `make test` runs them on the CPU already."""
+        arguments = [*arguments, *["--collect-only", "-qq"] * (self.rehearse and not in_a_rehearsal_too)]
         self._run(sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", *arguments, "-k", selection)
 
     def _model(self):

@@ -6,7 +6,8 @@ from typing import Any
 
 from replacements._model.origin import package_of, users_part
 
-_TIMER = "profiling_context"
+# One only times a call, and the other only chooses among TRL's kernels.
+_WITHOUT_EFFECT = {"profiling_context", "_use_triton"}
 
 
 class Helpers:
@@ -45,5 +46,5 @@ def _names_in(helper: Any) -> list[tuple[Mapping[str, Any], str]]:
     codes: list[CodeType] = [helper.__code__]
     for code in codes:  # It grows as it is read.
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-    names = {name for code in codes for name in code.co_names} - {_TIMER}
+    names = {name for code in codes for name in code.co_names} - _WITHOUT_EFFECT
     return [(helper.__globals__, name) for name in sorted(names) if callable(helper.__globals__.get(name))]

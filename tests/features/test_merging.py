@@ -366,3 +366,16 @@ def test_with_the_flash_kernel_attention_is_one_launch_a_layer(workers, release,
     assert_parity(patched, workers(release, False)(training.train, scenario))
     (tokens,) = patched.calls
     assert launches.count(tokens) == 2 * (2 if checkpoints else 1)
+
+
+def plans_of(scenario):
+    from replacements._scoring import features
+
+    with mock.patch.object(features, "make_plan", wraps=features.make_plan) as plans:
+        training.train(scenario)
+    return plans.call_count
+
+
+@pytest.mark.parametrize("micro_steps", [1, 2])
+def test_a_step_of_one_chunk_is_planned_once(workers, micro_steps):
+    assert workers(NEW, True)(plans_of, Scenario({"gradient_accumulation_steps": micro_steps, "max_steps": 3})) == 3

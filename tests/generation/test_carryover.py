@@ -6,7 +6,9 @@ import gc
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 from tests.generation.sampling import TURNS, assert_same_run, both, parts, reason, sampled, train_with, with_tools
 from tests.support.stacks import NEW
@@ -111,3 +113,24 @@ def test_the_cache_is_freed_before_the_update(workers, graphs):
     arguments = *with_tools(sampled()), requiring_no_cache_at_the_rewards
     run = workers(NEW, True)(train_with, *arguments, flags={"PATCHER_GRAPHS": graphs})
     assert parts(run) >= {TURNS, "dropping finished rows"}, reason(run)
+
+
+def test_each_row_finds_its_earlier_turn_without_looking_at_all_the_others():
+    from replacements._generation import turns
+
+    looks = []
+
+    class Counted(turns.Kept):
+        @property
+        def tokens(self):
+            looks.append(1)
+            return self[0]
+
+    rng = np.random.default_rng(0)
+    earlier = [[5, 6, *rng.integers(3, 600, 4).tolist()] for _ in range(1024)]
+    kept, rows = [Counted(np.array(each), None, []) for each in earlier], [[*each, 7, 8] for each in earlier]
+    call = mock.Mock(attended=None, arguments={}, tokens=torch.zeros(1024, 8), columns_of_text=lambda: 8)
+    with mock.patch.object(turns, "require_known_layers"):
+        plan = turns.planned(call, rows, kept, 100, one_call=False)
+    assert [each[0].tolist() for each in plan.earlier] == earlier
+    assert len(looks) < 30 * len(rows)

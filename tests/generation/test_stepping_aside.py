@@ -227,3 +227,10 @@ def test_after_an_interrupt_the_model_is_as_stock_leaves_it(workers, at_draw):
     ours, stocks = both(workers, NEW, changes_left_by_an_interrupt, scenario, at_draw, flags={"PATCHER_GRAPHS": "1"})
     assert ours == stocks
     assert ours[0] == at_draw
+
+
+def test_a_tiny_batch_of_a_few_tokens_is_left_alone(train_both):
+    patched, stock = train_both(NEW, sampled(_ONE_STEP | {"max_completion_length": 6}, calls_are_free=False))
+    assert_same_run(patched, stock)
+    assert "the batch is too small, and the completions too short" in reason(patched)
+    assert patched.logs[0]["patcher/tokens_saved"] > 0  # By the update.
