@@ -137,7 +137,7 @@ def test_triton_serves_the_gpus_that_they_cannot(kernels, triton, monkeypatch, w
     kernels.obstacle.return_value = "cudaErrorInsufficientDriver" if where == "an old driver" else None
     monkeypatch.setattr(torch.version, "hip", "6.2" if where == "ROCm" else None)
     assert choice.backend_for(torch.device("xpu" if where == "XPU" else "cuda", 0)).name == "triton"
-    active, note = patcher.status().features["native"]
+    active, note, _ = patcher.status().features["native"]
     assert (patcher.status().backend, active) == ("triton", True)
     assert note.startswith("Triton's kernels run, since ")
 
