@@ -35,8 +35,8 @@ def check_kernels(clean, **options):
 
 
 def train(clean):
-    for name in ("installed", "support"):
-        shutil.copytree(ROOT / "tests" / name, clean.folder / "tests" / name)
+    for name in ("tests/installed", "tests/support", "benchmarks"):
+        shutil.copytree(ROOT / name, clean.folder / name)
     command = ["grpo-patcher", "run", "tests/installed/train.py"]
     return clean.run(*command, PATH=str(clean.python.parent), PATCHER_STRICT="1", CUDA_VISIBLE_DEVICES="")
 
