@@ -25,7 +25,7 @@ from replacements._step_aside import StepAside, require, step_aside_if, why_not
 # Two rows have one prompt, and all but the second are padded. Half of them end early, one after the other.
 _PROMPTS, _PROMPT_LENGTHS, _COMPLETION_LENGTHS = (0, 1, 0, 2), (4, 8, 3), (2, 10, 4, 10)
 # These tokens come before each prompt. The two short prompts then share a call, and the long one has its own.
-_PREFIX_CACHING = 5
+_SHARED_PREFIX = 5
 # Three rows go on, in another order and with other padding. At this cost of a call, two of them share one.
 _TOOL_RESULTS, _CALL_COST = {2: 4, 0: 3, 3: 1}, 1.5
 _NOISE = "the model draws random numbers outside its adapters' dropout, and would draw others for other rows"
@@ -90,7 +90,7 @@ class _Probe:
         def text(length: int) -> list[int]:
             return [next(tokens, self._pad) for _ in range(length)]
 
-        common = text(_PREFIX_CACHING)
+        common = text(_SHARED_PREFIX)
         starts = [common + text(length) for length in _PROMPT_LENGTHS]
         prompts, completions = [starts[at] for at in _PROMPTS], [[*text(n - 1), self._end] for n in _COMPLETION_LENGTHS]
         self._turns = [(prompts, completions)]

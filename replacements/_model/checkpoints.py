@@ -11,7 +11,7 @@ from replacements._model.modules import Modules
 from replacements._model.swap import swapped
 from replacements._step_aside import StepAside
 
-_FUNCTION = "_gradient_checkpointing_func"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 _WRAPPERS_FUNCTION = "checkpoint_fn"  # Of torch's wrapper module, which FSDP's `activation_checkpointing` adds.
 _Checkpoint = Callable[..., Any]
 NONE = "none"
@@ -19,7 +19,7 @@ NONE = "none"
 
 def require_known(modules: Modules) -> None:
     """Only the checkpoints of transformers and of torch's wrapper module can be changed."""
-    functions = [vars(module)[_FUNCTION] for module in modules.having(_FUNCTION)]
+    functions = [vars(module)[CHECKPOINT_FUNCTION] for module in modules.having(CHECKPOINT_FUNCTION)]
     # transformers leaves a partial when it switches checkpointing on, and torch's bare function when off.
     usual = all(isinstance(each, functools.partial) or each is torch.utils.checkpoint.checkpoint for each in functions)
     wrappers = [vars(module)[_WRAPPERS_FUNCTION] for module in modules.having(_WRAPPERS_FUNCTION)]
@@ -33,8 +33,12 @@ def are_supported(model: torch.nn.Module) -> bool:
 
 def kind(modules: Modules) -> str:
     """How the layers are checkpointed now."""
-    in_use = (each for each in modules.having(_FUNCTION) if each.training and vars(each).get("gradient_checkpointing"))
-    functions = [vars(each)[_FUNCTION] for each in in_use]
+    in_use = (
+        each
+        for each in modules.having(CHECKPOINT_FUNCTION)
+        if each.training and vars(each).get("gradient_checkpointing")
+    )
+    functions = [vars(each)[CHECKPOINT_FUNCTION] for each in in_use]
     functions += [vars(each)[_WRAPPERS_FUNCTION] for each in modules.having(_WRAPPERS_FUNCTION)]
     if not functions:
         return NONE
@@ -45,7 +49,7 @@ def share_of_layers(modules: Modules) -> float:
     """The share of the model's layers that are checkpointed."""
     if modules.having(_WRAPPERS_FUNCTION):
         return 1.0
-    layers = modules.having(_FUNCTION)
+    layers = modules.having(CHECKPOINT_FUNCTION)
     return sum(bool(getattr(layer, "gradient_checkpointing", False)) for layer in layers) / max(len(layers), 1)
 
 
@@ -78,5 +82,5 @@ def _changed(modules: Modules, change: Callable[[torch.nn.Module, _Checkpoint], 
     def under(name: str) -> AbstractContextManager[None]:
         return swapped(name, ((module, change(module, vars(module)[name])) for module in modules.having(name)))
 
-    with under(_FUNCTION), under(_WRAPPERS_FUNCTION):
+    with under(CHECKPOINT_FUNCTION), under(_WRAPPERS_FUNCTION):
         yield

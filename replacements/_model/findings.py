@@ -37,9 +37,8 @@ class Findings:
             except StepAside as reason:
                 self._found[key] = type(reason)(str(reason))  # Without its traceback, which holds the model.
             except (MemoryError, RuntimeError) as error:
-                if not (
-                    is_out_of_memory(error) and is_single_process()
-                ):  # Other ranks may be waiting inside the probe.
+                # Other ranks may be waiting inside the probe.
+                if not (is_out_of_memory(error) and is_single_process()):
                     raise
         if key not in self._found:
             raise _Undecided("a probe ran out of memory, and will run again")

@@ -13,9 +13,8 @@ LIBRARIES = frozenset(
     {
         *("patcher", "replacements", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed"),
         # Kernels and layers that transformers and peft put into a model.
-        "triton",
         *(HUB_KERNELS, "liger_kernel", "fla", "flash_attn", "mamba_ssm", "causal_conv1d", "apex", "transformer_engine"),
-        *("bitsandbytes", "torchao", "awq", "gptqmodel", "auto_gptq", "hqq", "compressed_tensors", "optimum"),
+        *("bitsandbytes", "torchao", "awq", "gptqmodel", "auto_gptq", "hqq", "compressed_tensors", "optimum", "triton"),
         *("huggingface_hub", "timm", "torchvision", "einops", "numpy", "scipy", "typing_extensions", "packaging"),
     }
 )

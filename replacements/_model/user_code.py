@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from replacements._model.checkpoints import CHECKPOINT_FUNCTION
 from replacements._model.modules import HOOKS, Modules
 from replacements._model.origin import is_known, name_of, package_of, user_hooks, users_part
 
 _FORWARDS = ("forward", "_old_forward")  # accelerate's device hook keeps the one that it wraps in the second.
-_CHECKPOINT = "_gradient_checkpointing_func"  # It only runs a layer. `checkpoints.require_known` judges it.
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+# The checkpoint function only runs a layer. `checkpoints.require_known` judges it.
+_NOT_JUDGED = frozenset(vars(nn.Module())) | {CHECKPOINT_FUNCTION}
 _REGISTRIES = {
     "transformers.modeling_utils": "ALL_ATTENTION_FUNCTIONS",
     "transformers.masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS",
@@ -69,7 +70,7 @@ def _replaced_code(modules: Modules) -> Iterator[str]:
             yield f"the model has a {kind.__name__} from {package}"
     tables = [(f"the model's {kind.__name__}", methods_of(kind)) for kind in modules.classes]
     for module in modules.all:
-        names = _FORWARDS if hasattr(type(module), "generate") else vars(module).keys() - _OF_ANY_MODULE - {_CHECKPOINT}
+        names = _FORWARDS if hasattr(type(module), "generate") else vars(module).keys() - _NOT_JUDGED
         tables.append((f"the model's {type(module).__name__}", {name: vars(module).get(name) for name in names}))
     for owner, table in tables + [(file["__name__"], file) for file in modeling_files(modules)]:
         for name, value in table.items():

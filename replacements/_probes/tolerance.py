@@ -1,4 +1,4 @@
-"""How far rounding may move a result. Every probe and check is judged by this table."""
+"""How far rounding may move a result. The probes of the head and of the state keep bounds of their own."""
 
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def logit_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """For each row, relative to its spread. Tokens that both rule out do not count."""
     possible = torch.maximum(actual, expected) > torch.finfo(torch.float16).min
     actual, expected = (each.float().where(possible, 0) for each in (actual, expected))
-    return relative_errors(*(each - each.mean(1, keepdim=True) for each in (actual, expected)))  # type: ignore[arg-type]
+    return relative_errors(actual - actual.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True))
 
 
 def typical(errors: Tensor, precision: torch.dtype) -> float:

@@ -181,9 +181,8 @@ def _skipping_pays(trained: list[Row], idle: list[Row], policy: Policy, all_redu
     if not (idle or policy.lockstep):
         return False
     sizes = [_Size(policy, rows).work for rows in (trained, idle, trained + idle)]
-    with_gradient, without, together = (
-        all_reduce_max(sizes) if policy.lockstep else sizes
-    )  # The slowest rank sets the pace.
+    # The slowest rank sets the pace.
+    with_gradient, without, together = all_reduce_max(sizes) if policy.lockstep else sizes
     apart = _TRAINING_COST * with_gradient + without + policy.call_cost * policy.ranks_per_call
     return apart < _TRAINING_COST * together * (1 - _LOCKSTEP_SAVING * policy.lockstep)
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from replacements._ops.out_of_memory import is_out_of_memory
 
 _ONEDNN_ROWS = 32
-_ONEDNN_LEAST_WORK = (
-    2**22
-)  # In multiplications. A smaller product takes less time than oneDNN needs to find its kernel.
+# In multiplications. A smaller product takes less time than oneDNN needs to find its kernel.
+_ONEDNN_LEAST_WORK = 2**22
 
 
 def row_multiple(device: torch.device, dtype: torch.dtype) -> int:
