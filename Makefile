@@ -6,7 +6,8 @@ RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-rel
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 # Tests start processes of their own, and OpenMP threads that spin on a busy machine are 20 times slower.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
-SLOW_TESTS := $(addprefix tests/,distributed kernels matrix sweep test_example.py test_gpu_check.py test_install.py)
+# The longest files come first, so that neither process is left with one at the end.
+SLOW_TESTS := $(addprefix tests/,test_gpu_check.py distributed test_example.py test_install.py fusion kernels matrix sweep)
 
 .PHONY: example test test-slow lint setup gpu-check gpu-wheels torch-range torch-oldest torch-newest sweep matrix history fingerprints evidence
 

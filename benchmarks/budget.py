@@ -19,7 +19,8 @@ def _calls(trainer, device, sizes):
     """For calls of each size: the estimated and the true peak in MB, and the seconds."""
     from replacements._model.costs import call_cost
     from replacements._probes.inspector import Inspector
-    from replacements._probes.memory import bytes_per_token
+    from replacements._probes.memory import footprint_of
+    from replacements._scoring.ladder import Rung, peak_bytes
 
     model = trainer.accelerator.prepare_model(trainer.model).train()
     inspected = Inspector().for_scoring(model, trainer.accelerator.device)
@@ -34,7 +35,7 @@ def _calls(trainer, device, sizes):
         call()  # The probes, and the gradients, for which the budget leaves room apart.
         peak = measure.PeakMemory(device)
         seconds = measure.best_seconds(call, device, repeats=3)
-        estimate = bytes_per_token(inspected, ids.device, _ROW) * tokens / 2**20
+        estimate = peak_bytes(footprint_of(inspected, ids.device, _ROW), Rung(), tokens) / 2**20
         rows.append((tokens, estimate, peak.megabytes(), seconds))
     return rows, call_cost(inspected.model, trainer.accelerator.device)
 
@@ -70,7 +71,8 @@ def _nearly_full(folder, device, megabytes_left):
 def report(folder, device, sizes):
     """Prints two tables, and returns what is wrong."""
     problems = []
-    environment = measure.FOR_MEMORY if device == "cpu" else {}
+    # The estimates are for the user's own checkpointing.
+    environment = {"PATCHER_DISABLE": "activations"} | (measure.FOR_MEMORY if device == "cpu" else {})
     measure.print_header("checkpoints", "tokens", "estimated", "true peak", "time", "the host's time, as tokens")
     for checkpointed in (True, False):
         rows, host = measure.in_new_process(_estimates, folder, device, sizes, checkpointed, environment=environment)

@@ -25,7 +25,7 @@ from benchmarks.training_run import FAIR, GRAPHS, OURS, workload_of
 from benchmarks.workloads import DECODING
 
 PLANNED_STEPS, STEPS, SHORT_RUN = 2000, 7, 4
-_COLD_STEPS = 2  # The first has the probes, and the second compiles.
+COLD_STEPS = 2  # The first has the probes, and the second compiles.
 _MEAN_LENGTH_OF_LIMIT = 1 / 2
 # A launch in inductor's C++ wrapper, or in its Python one.
 _LAUNCH = re.compile(
@@ -49,7 +49,7 @@ class Run:
     def warm(self, seconds):
         """The median, for each decode step."""
         return statistics.median(
-            [each / steps for each, steps in zip(seconds, self.decode_steps, strict=True)][_COLD_STEPS:]
+            [each / steps for each, steps in zip(seconds, self.decode_steps, strict=True)][COLD_STEPS:]
         )
 
 
@@ -137,9 +137,9 @@ def runs(contestants, setting, planned_steps):
 
 def repaid_at(run, stock):
     """The step from which the run has taken less time than stock TRL's, by its warm speed."""
-    behind = sum(run.step_seconds[:_COLD_STEPS]) - stock.warm(stock.step_seconds) * sum(run.decode_steps[:_COLD_STEPS])
+    behind = sum(run.step_seconds[:COLD_STEPS]) - stock.warm(stock.step_seconds) * sum(run.decode_steps[:COLD_STEPS])
     gain = (stock.warm(stock.step_seconds) - run.warm(run.step_seconds)) * statistics.mean(run.decode_steps)
-    return _COLD_STEPS + max(math.ceil(behind / gain), 0) if gain > 0 else "never"
+    return COLD_STEPS + max(math.ceil(behind / gain), 0) if gain > 0 else "never"
 
 
 def print_header():
@@ -174,19 +174,25 @@ def report_short_run(setting):
     measure.print_row(setting.workload, *seconds, f"{theirs / own:.2f}×", f"{ours.compile_seconds:.0f} s")
 
 
+def long_run_options(parser):
+    """Parses and checks them, and prints the hardware."""
+    options = parser.parse_args()
+    training.check_setting_options(parser, options, needs_old_trl=False)
+    if options.steps is not None and options.steps <= COLD_STEPS:
+        parser.error(f"--steps must leave a warm step, after the first {COLD_STEPS}")
+    options.steps = options.steps or STEPS
+
+    print(f"{measure.hardware(options.device)}, {options.dtype}\n")
+    return options
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=DECODING, help="may be repeated")
     training.add_setting_options(parser)
     parser.add_argument("--graphs", action="store_true", help="also time PATCHER_GRAPHS=1, which gains only on a GPU")
     parser.add_argument("--short", action="store_true", help=f"time whole runs of {SHORT_RUN} steps instead")
-    options = parser.parse_args()
-    training.check_setting_options(parser, options, needs_old_trl=False)
-    if options.steps is not None and options.steps <= _COLD_STEPS:
-        parser.error(f"--steps must leave a warm step, after the first {_COLD_STEPS}")
-    options.steps = options.steps or STEPS
-
-    print(f"{measure.hardware(options.device)}, {options.dtype}\n")
+    options = long_run_options(parser)
     if options.short:
         measure.print_header("workload", FAIR, OURS, "speed", "compiling")
     else:

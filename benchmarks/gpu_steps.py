@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 
 import patcher
-from benchmarks import budget, decoding, floor, head, heads, measure, offline_model, training
-from benchmarks.training_run import GRAPHS, LIGER, Setting
-from benchmarks.workloads import DECODING
+from benchmarks import budget, decoding, floor, head, heads, layers, measure, offline_model, training
+from benchmarks.training_run import GRAPHS, LEAST_MEMORY, LIGER, Setting
+from benchmarks.workloads import DECODING, LAYERS
 
 ROOT = Path(__file__).parents[1]
 NOT_RUN = 77
@@ -111,6 +111,25 @@ class Steps:
         tests = [f"tests/generation/test_{name}.py" for name in ("compiled", "setups")]
         self._pytest(tests, "test_other_layers or cast_once")
 
+    def ladder(self):
+        """Stock's update on every rung: kept layers, kept attention, tiles, and inputs on the host."""
+        self._pytest(["tests/features/test_activations.py"], "(every_rung or bfloat16 or offloading) and not 0.24.0")
+
+    def fusion(self):
+        """Compiled layers in training: every rung, bfloat16, dropout, and the ratio of two passes."""
+        self._pytest(["tests/fusion"], "one_compilation or every_rung or bfloat16 or dropout")
+
+    def layers(self):
+        """Long rows in a long run beside TRL, on a random model of 1.5B: by default, and with the least memory."""
+        layers.print_header()
+        workload = dataclasses.replace(LAYERS["long-rows"], qwen3=None)
+        with self._model() as folder:
+            setting = Setting(workload, folder, None, self.device, "bfloat16", 3 if self.rehearse else 5)
+            _, ours, _ = layers.report(setting, [LEAST_MEMORY], time_only=True)
+        # A rehearsal's run is too small to compile.
+        if off := [name for name in ["activations", "fusion"][: 2 - self.rehearse] if not ours.features[name].active]:
+            sys.exit(f"It ran without {off[0]}: {ours.features[off[0]].reason}")
+
     def decoding(self):
         """Whole launch-bound steps of a long run beside TRL, compiled, and compiled with graphs."""
         self._decode("lora", "", [GRAPHS])
@@ -166,7 +185,8 @@ class Steps:
 
     def _decode(self, workload, model, peers):
         decoding.print_header()
-        if self.rehearse:  # Too small a run to compile.
+        if self.rehearse:  # Its update would take a minute to compile, and its completions are too short for that.
+            os.environ["PATCHER_COMPILE"] = "0"
             workload = dataclasses.replace(DECODING[workload], generated_tokens=6, accumulation=1, lora_dropout=None)
         runs = decoding.report(
             Setting(workload, model, None, self.device, "bfloat16", 3 if self.rehearse else 4), peers
@@ -187,7 +207,7 @@ class Steps:
 
 
 NAMES = [name for name in vars(Steps) if not name.startswith("_")]
-TIMED = ["launch", "arithmetic", "budget", "decoding", "step", "head"]
+TIMED = ["launch", "arithmetic", "budget", "layers", "decoding", "step", "head"]
 """Each has the machine to itself. The others run side by side."""
-DEFAULT = ["flash", "sampling", "graphs", "compiled", "setups", "kernels", "decoding", "step"]
+DEFAULT = ["flash", "sampling", "graphs", "compiled", "setups", "ladder", "fusion", "kernels", "decoding", "step"]
 """These are meant to fit into one command."""

@@ -28,15 +28,19 @@ def tokenizer():
     return word_tokenizer(_VOCABULARY)
 
 
-def launch_bound():
-    """It has the operators of a 28-layer Qwen3, and next to no arithmetic."""
+def qwen3(layers, hidden, mlp, heads, head_size):
     import torch
     from transformers import AutoModelForCausalLM, Qwen3Config
 
-    sizes = {"hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 28, "vocab_size": 515}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": 515}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2, "head_dim": head_size}
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(Qwen3Config(**sizes, **heads, pad_token_id=0, eos_token_id=1))
+    return AutoModelForCausalLM.from_config(Qwen3Config(**sizes, pad_token_id=0, eos_token_id=1))
+
+
+def launch_bound():
+    """It has the operators of a 28-layer Qwen3, and next to no arithmetic."""
+    return qwen3(layers=28, hidden=16, mlp=48, heads=2, head_size=8)
 
 
 def save(folder, size, device):

@@ -28,22 +28,28 @@ from patcher._stack import with_stack_room
 OURS, FAIR, AS_IT_IS = "grpo-patcher", "TRL", "TRL, scoring padding"
 UNTESTED, OWN_LOSS = "grpo-patcher, TRL untested", "grpo-patcher, own loss"
 GRAPHS = "grpo-patcher, with graphs"
+UNCOMPILED, LEAST_MEMORY = "PATCHER_COMPILE=0", "PATCHER_MAX_MEMORY_MB=0"
+UNBALANCED = "PATCHER_DISABLE=balancing"
 INVARIANT, LIGER = "grpo-patcher, batch invariant", "TRL with Liger Kernel"
 OLD, OURS_ON_OLD = "TRL 0.24", "grpo-patcher on TRL 0.24"
 # Each has the features of the one before it, and one more.
 FEATURE_BY_FEATURE = {
-    "head": "native,packing,skipping,batching,merging",
-    "+ native": "packing,skipping,batching,merging",
-    "+ packing": "sharing,skipping,batching,merging",
-    "+ sharing": "skipping,batching,merging",
-    "+ skipping": "batching,merging",
-    "+ batching": "merging",
+    "head": "native,packing,skipping,batching,merging,activations",
+    "+ native": "packing,skipping,batching,merging,activations",
+    "+ packing": "sharing,skipping,batching,merging,activations",
+    "+ sharing": "skipping,batching,merging,activations",
+    "+ skipping": "batching,merging,activations",
+    "+ batching": "merging,activations",
+    "+ merging": "activations",
 }
 _FLAGS = {
     OURS: {},
     OURS_ON_OLD: {},
     UNTESTED: {},
     OWN_LOSS: {"PATCHER_TRUST_HOOKS": "1"},
+    UNCOMPILED: {"PATCHER_COMPILE": "0"},
+    LEAST_MEMORY: {"PATCHER_MAX_MEMORY_MB": "0"},
+    UNBALANCED: {"PATCHER_DISABLE": "balancing"},
     GRAPHS: {"PATCHER_GRAPHS": "1"},
     INVARIANT: {"PATCHER_BATCH_INVARIANT": "1"},
     **{name: {"PATCHER_DISABLE": switched_off} for name, switched_off in FEATURE_BY_FEATURE.items()},
@@ -78,6 +84,7 @@ class Result:
     update: object
     """A NumPy array: a tensor would not outlive the process that sends it."""
     step_seconds: list[float]
+    step_flops: list[int]
     generation: Generation | None = None
 
 
@@ -98,6 +105,8 @@ def _model_and_processor(setting, workload):
     if workload.family:
         model = families.model_of(workload.family, launch_bound=workload.launch_bound)
         return model.to(dtype), offline_model.tokenizer()
+    if workload.qwen3:
+        return offline_model.qwen3(*workload.qwen3).to(dtype), offline_model.tokenizer()
     if workload.launch_bound:
         return offline_model.launch_bound().to(dtype), offline_model.tokenizer()
     return load_model(setting.model, setting.dtype), load_tokenizer(setting.model)
@@ -113,7 +122,7 @@ def build_trainer(setting, folder, **config):
     from peft import LoraConfig, get_peft_model
 
     workload = workload_of(setting)
-    groups = workload.groups(setting.rollouts)
+    groups, ranks = workload.groups(setting.rollouts), int(os.environ.get("WORLD_SIZE", 1))
     model, processor = _model_and_processor(setting, workload)
     torch.manual_seed(0)
     adapted = r".*text_model.*_proj" if workload.tower == "frozen" else "all-linear"
@@ -132,11 +141,12 @@ def build_trainer(setting, folder, **config):
         pictures=[_noise_picture(number) for number in range(len(groups))] if workload.tower else (),
         per_device_train_batch_size=workload.batch_size,
         gradient_accumulation_steps=workload.accumulation,
-        generation_batch_size=math.lcm(workload.batch_size * workload.accumulation, len(groups[0].completions)),
+        generation_batch_size=math.lcm(ranks * workload.batch_size * workload.accumulation, len(groups[0].completions)),
         max_completion_length=workload.generated_tokens or 1024,
         max_steps=setting.steps or workload.steps,
         gradient_checkpointing=True,
-        **{"use_cpu": setting.device == "cpu", "bf16": setting.dtype == "bfloat16"} | config,
+        beta=workload.beta,
+        **{"use_cpu": setting.device == "cpu", "bf16": workload.autocast or setting.dtype == "bfloat16"} | config,
     )
 
 
@@ -162,7 +172,7 @@ def measured_training(trainer, setting, count_operators, turn):
     from transformers import TrainerCallback
 
     tokens, operators, peak, clock = [], Operators(), measure.PeakMemory(setting.device), {}
-    step_ends = [0.0]
+    step_ends, flops = [0.0], [0]
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *ignored, **also_ignored):
@@ -171,6 +181,7 @@ def measured_training(trainer, setting, count_operators, turn):
         def on_step_end(self, args, state, control, **ignored):
             paused = measure.now(setting.device)
             step_ends.append(paused - clock["start"])
+            flops.append(operators.flops)
             if turn:
                 turn.give_way()
                 clock["start"] += measure.now(setting.device) - paused
@@ -181,7 +192,7 @@ def measured_training(trainer, setting, count_operators, turn):
         with_stack_room(trainer.train)  # So that bad luck in the depth of its stack cannot slow the baseline.
     seconds, steps = measure.now(setting.device) - clock["start"], trainer.state.global_step
     counts = sum(tokens), len(tokens) / steps, operators.count / steps, operators.flops
-    return Result(seconds, peak.megabytes(), *counts, update=None, step_seconds=np.diff(step_ends).tolist())
+    return Result(seconds, peak.megabytes(), *counts, None, np.diff(step_ends).tolist(), np.diff(flops).tolist())
 
 
 def _call_for_checks(trainer, who):
@@ -229,6 +240,6 @@ def train(who, setting, count_operators, turn=None, watch=None):
         for name, feature in patcher.status(trainer).features.items():
             if name == "generation":
                 print(f"{name}: {feature.reason}\n" * bool(generation), end="", file=sys.stderr)
-            elif not feature.active and who not in FEATURE_BY_FEATURE:
+            elif not feature.active and who not in FEATURE_BY_FEATURE and name not in ("fusion", "balancing"):
                 print(f"{name} was off: {feature.reason}", file=sys.stderr)
     return replace(result, update=update.float().cpu().numpy(), generation=generation)

@@ -12,15 +12,19 @@ from patcher._replay.rollouts import Group, read_rollouts
 WORDS = "the of and to in is that for it as with on by at from this have or are be she he they each has more".split()  # noqa: SIM905
 
 
-def synthetic(size, prompt_lengths, completion_lengths, tied_share):
+def synthetic(size, prompt_lengths, completion_lengths, tied_share, spread=0):
+    """With `spread`, each group's completions are scaled by a log-normal factor with that sigma."""
     rng = random.Random(0)
 
-    def text(lengths):
-        return "".join(" " + word for word in rng.choices(WORDS, k=rng.randint(*lengths)))
+    def text(lengths, factor=1):
+        return "".join(" " + word for word in rng.choices(WORDS, k=round(factor * rng.randint(*lengths))))
 
     def group():
         rewards = [0.0] * size if rng.random() < tied_share else [rng.random() for _ in range(size)]
-        return Group(text(prompt_lengths), [text(completion_lengths) for _ in rewards], rewards, text((60, 140)))
+        factor = rng.lognormvariate(0, spread) if spread else 1
+        return Group(
+            text(prompt_lengths), [text(completion_lengths, factor) for _ in rewards], rewards, text((60, 140))
+        )
 
     return [group() for _ in range(128)]
 
@@ -73,6 +77,11 @@ class Workload:
     """None: all weights train."""
     turns: int = 1
     """With more, each completion but the last calls a tool."""
+    qwen3: tuple | None = None
+    """A random Qwen3's layers, hidden size, MLP size, heads and head size, in place of `--model`."""
+    autocast: bool = False
+    """To bfloat16, whatever the weights' dtype."""
+    beta: float = 0.0
 
 
 def _long_prompts(rollouts):
@@ -91,8 +100,8 @@ def _launch_bound(batch_size, accumulation, tied_share=0):
     return Workload(functools.partial(_short_rows, tied_share), batch_size, accumulation, steps=20, launch_bound=True)
 
 
-def _one_length(prompt, completion, rollouts):
-    return synthetic(2, (prompt, prompt), (completion - 1, completion - 1), tied_share=0)
+def _one_length(prompt, completion, rollouts, size=2):
+    return synthetic(size, (prompt, prompt), (completion - 1, completion - 1), tied_share=0)
 
 
 def _groups_of_eight(rollouts):
@@ -159,7 +168,33 @@ DECODING = {
     # On `--model`. Rows are dropped, and each step's prompts bring new shapes.
     "64-rows": Workload(_fresh_prompts, batch_size=8, accumulation=8, steps=7, generated_tokens=128),
 }
-BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS | DECODING
+_LONG_ROWS = Workload(functools.partial(_one_length, 10, 500, size=4), 4, 1, steps=7, qwen3=(6, 512, 1536, 8, 64))
+LAYERS = {
+    "long-rows": _LONG_ROWS,
+    "long-rows-autocast": replace(_LONG_ROWS, autocast=True),
+    "launch-32x1": WORKLOADS["launch-32x1"],
+    "launch-1x8": WORKLOADS["launch-1x8"],
+    "6000-tokens": Workload(functools.partial(_one_length, 10, 5990), 1, 2, steps=7, qwen3=(4, 256, 1024, 4, 64)),
+    "tiny-2000-tokens": Workload(functools.partial(_one_length, 10, 1990), 1, 4, steps=7, qwen3=(2, 32, 64, 4, 8)),
+}
+
+
+def _of_spread(spread, tied_share, beta=0.0):
+    groups = functools.partial(_spread_groups, spread, tied_share)
+    return Workload(groups, batch_size=2, accumulation=4, steps=20, qwen3=(4, 256, 768, 4, 64), beta=beta)
+
+
+def _spread_groups(spread, tied_share, rollouts):
+    return synthetic(8, (20, 40), (120, 360) if spread else (240, 240), tied_share, spread)
+
+
+RANKS = {
+    "uneven-tied": _of_spread(0.6, tied_share=0.4),
+    "uneven-kl": _of_spread(0.6, tied_share=0, beta=0.04),
+    "even-kl": _of_spread(0, tied_share=0, beta=0.04),
+    "launch-2x8": WORKLOADS["launch-2x8"],
+}
+BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS | DECODING | LAYERS | RANKS
 
 # A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.
 CONTEXTS = {

@@ -3,7 +3,7 @@
 import logging
 
 from patcher import _flags
-from patcher._status import NOTHING, Feature, Run, Status
+from patcher._status import NOTHING, ONE_PROCESS, Feature, Run, Status
 
 _logger = logging.getLogger("patcher")
 
@@ -29,14 +29,18 @@ class Announcer:
             say(_sentences(f"grpo-patcher: from step {step}", on and f"On: {on}", _off(changed)))
 
 
-def summary(status: Status, steps: int) -> str:
-    features = status.features.items()
+def summary(run: Run) -> str:
+    features, steps = run.status("").features.items(), run.steps
     saved = "; ".join(f"{name}, {it.saved}" for name, it in features if it.saved not in ("", NOTHING))
     idle = ", ".join(name for name, it in features if it.saved == NOTHING)
-    off = ", ".join(name for name, it in features if not it.active)
+    off = ", ".join(name for name, it in features if not it.active and it.reason != ONE_PROCESS)
     start = f"grpo-patcher: after {steps:,} step{'s' * (steps != 1)}"
     return _sentences(
-        start, f"Saved: {saved or NOTHING}", idle and f"On, and saved nothing: {idle}", off and f"Off: {off}"
+        start,
+        f"Saved: {saved or NOTHING}",
+        idle and f"On, and saved nothing: {idle}",
+        off and f"Off: {off}",
+        run.evenness.capitalize(),
     )
 
 
@@ -70,7 +74,9 @@ def _startup_line(status: Status) -> str:
 
 
 def _off(features: dict[str, Feature]) -> str:
-    off = _by_reason({name: feature for name, feature in features.items() if not feature.active})
+    off = _by_reason(
+        {name: feature for name, feature in features.items() if not feature.active and feature.reason != ONE_PROCESS}
+    )
     return off and f"Off: {off}"
 
 

@@ -17,12 +17,15 @@ NEEDS = {
     "skipping": "head",
     "batching": "head",
     "merging": "head",
+    "activations": "head",
+    "fusion": "head",
+    "balancing": "head",
     "generation": None,
 }
 """Each feature, and the one that it needs."""
 FEATURES = tuple(NEEDS)
 SCORING_FEATURES = tuple(name for name in FEATURES if name != "generation")
-ROW_FEATURES = ("packing", "sharing", "skipping")
+ROW_FEATURES = ("packing", "sharing", "skipping", "activations", "fusion")
 """Those that a plan for a call's rows decides."""
 BACKENDS = ("auto", "cuda", "cpu", "triton", "torch")
 
@@ -49,6 +52,8 @@ class Flags(NamedTuple):
     """The most memory that a tile of logits may take. None leaves it to the back end."""
     max_tokens: int | None = None
     """The most tokens that merging may put into one model call. None: chosen for the device."""
+    max_memory_mb: float | None = None
+    """The most memory that we may spend on speed. 0: use as little as possible. None: chosen from what is free."""
     trust_hooks: bool = False
     """The user's word that their loss, hooks and callbacks do not mind how rows are laid out, or when they train."""
     compile: str = "auto"
@@ -65,6 +70,11 @@ class Flags(NamedTuple):
     @property
     def leave_trl_untouched(self) -> bool:
         return self.disable == _EVERYTHING
+
+    @property
+    def max_memory(self) -> float:
+        """In bytes."""
+        return math.inf if self.max_memory_mb is None else self.max_memory_mb * 2**20
 
     @property
     def required_mode(self) -> str | None:
@@ -111,6 +121,10 @@ def _megabytes(text: str) -> float:
     return min(number, _LARGEST)  # More than any memory, and still a size that torch takes.
 
 
+def _megabytes_or_zero(text: str) -> float:
+    return _megabytes(text) if float(text) else 0
+
+
 def _positive_integer(text: str) -> int:
     if not (text.isascii() and text.isdigit()) or int(text) < 1:
         raise ValueError(text)
@@ -129,6 +143,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_BACKEND": (_backend, f"one of {', '.join(BACKENDS)}"),
     "PATCHER_CHUNK_MB": (_megabytes, "a positive number of megabytes, up to 1e300"),
     "PATCHER_MAX_TOKENS": (_positive_integer, "a whole number of tokens, from 1"),
+    "PATCHER_MAX_MEMORY_MB": (_megabytes_or_zero, "a number of megabytes, from 0 to 1e300"),
     "PATCHER_TRUST_HOOKS": (_boolean, _A_BOOLEAN),
     "PATCHER_COMPILE": (_auto_or_boolean, f"auto, {_A_BOOLEAN}"),
     "PATCHER_GRAPHS": (_boolean, _A_BOOLEAN),

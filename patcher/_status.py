@@ -9,6 +9,8 @@ from typing import NamedTuple
 from patcher import _flags
 
 SWITCHED_OFF = "switched off by PATCHER_DISABLE"
+TOO_SHORT = "the run is not known to be long enough to repay compiling"
+ONE_PROCESS = "there is only one process"
 NOTHING = "nothing"
 _NOT_YET = "TRL is patched, and has not needed this yet"
 
@@ -36,7 +38,7 @@ class Status(NamedTuple):
         for name, feature in self.features.items():
             saved = feature.saved and f"saved {feature.saved}"
             words = "; ".join(filter(None, (saved, feature.reason) if feature.active else (feature.reason, saved)))
-            lines.append(f"  {name:<11}{'on' if feature.active else 'off':<4}{words}".rstrip())
+            lines.append(f"  {name:<12}{'on' if feature.active else 'off':<4}{words}".rstrip())
         return "\n".join(lines)
 
 
@@ -54,6 +56,7 @@ class Run:
     def __init__(self) -> None:
         self.backend: str | None = None
         self.steps = 0
+        self.ranks, self.imbalance = 1, 1.0
         self.saved: dict[str, str] = {}
         self.latest: dict[str, Feature] = {}
         """As of the last step that decided on each."""
@@ -84,6 +87,10 @@ class Run:
         """Calls between steps, such as an evaluation's, must not pass for this step's."""
         self._running = {}
 
+    @property
+    def evenness(self) -> str:
+        return f"the busiest of {self.ranks} ranks had {self.imbalance:.2f} times the mean work" * (self.ranks > 1)
+
     def has_been_on(self, name: str) -> bool:
         return self._steps_on[name] > 0
 
@@ -99,7 +106,8 @@ class Run:
             history = f"off {when}: {self._last_refusal.get(name) or _flags.needs(name)}"
         elif on and not active:
             history = f"on in {on} of {on + off} steps"
-        return Feature(active, "; ".join(filter(None, (reason, history))))
+        evenness = self.evenness if name == "balancing" else ""
+        return Feature(active, "; ".join(filter(None, (reason, history, evenness))))
 
 
 _trl_version: str | None = None

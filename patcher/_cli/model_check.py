@@ -8,7 +8,7 @@ from patcher._cli.exits import Exit, Stop
 from patcher._cli.verifying.job import SURVEY, Config, Job
 from patcher._cli.verifying.launching import TrialFailed, launch, trial_folder
 from patcher._cli.verifying.options import set_up_from
-from patcher._status import Feature
+from patcher._status import TOO_SHORT, Feature
 
 _GROUPS, _GROUP_SIZE, _SAMPLED_TOKENS = 2, 4, 8
 
@@ -27,6 +27,8 @@ def run(options: argparse.Namespace, config: Config) -> dict[str, Any]:
         advice = "`grpo-patcher verify` shows whether stock TRL fails too"
         raise Stop(Exit.PROBLEM, f"{job.model} fails in training ({failure.cause}). {advice}") from None
     features = dict(outcome.status.features)
+    if features["fusion"].reason == TOO_SHORT:
+        features["fusion"] = Feature(False, "only a long run compiles its layers. `verify` tries that")
     if config.other_engine:
         features["generation"] = Feature(False, f"{config.path} sets {config.other_engine}, so `generate` does not run")
     return {

@@ -1,7 +1,7 @@
 """The edits to TRL's trainers, one a file. Private: nothing outside grpo-patcher may use them."""
 
 # They apply in the order of these imports. The second group wraps code that the first has to read or wrap.
-from patcher.transforms import generate, logprobs, loss_mask, temperature, trainer_class, training_step
+from patcher.transforms import generate, joint_passes, logprobs, loss_mask, temperature, trainer_class, training_step
 
 # isort: split
 from patcher.transforms import compute_loss, generation_batch
@@ -16,6 +16,7 @@ __all__ = [
     "generation_batch",
     "identify",
     "is_tested_subclass_loss",
+    "joint_passes",
     "logprobs",
     "loss_mask",
     "rewrite",

@@ -20,7 +20,7 @@ def agreed(engine: Engine, choose: Callable[[], _Choice]) -> _Choice:
 
     `choose` may make collective calls only if every rank's `choose` reaches them.
     """
-    return agreed_by_all(choose) if _in_company(engine) else choose()
+    return agreed_by_all(choose) if is_in_company(engine) else choose()
 
 
 def agreed_by_all(choose: Callable[[], _Choice]) -> _Choice:
@@ -37,16 +37,24 @@ def agreed_by_all(choose: Callable[[], _Choice]) -> _Choice:
 
 
 def on_every_rank(engine: Engine, holds: bool) -> bool:
-    return not all_reduce_max([not holds])[0] if _in_company(engine) else holds
+    return not all_reduce_max([not holds])[0] if is_in_company(engine) else holds
 
 
-def all_reduce_max(values: list[int]) -> list[int]:
-    """Each value's maximum over all ranks."""
+def all_reduce_max(values: list[int], group: dist.ProcessGroup | None = None) -> list[int]:
+    """Each value's maximum over the ranks of `group`, or over all."""
     if is_single_process():
         return values
     tensor = torch.tensor(values, dtype=torch.long, device=_device())
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return tensor.tolist()
+
+
+def all_gather(value: _Choice) -> list[_Choice]:
+    """Each rank's value. It must hold no tensor."""
+    values = [value] * (1 if is_single_process() else dist.get_world_size())
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 @contextmanager
@@ -74,7 +82,7 @@ def is_single_process() -> bool:
     return bool(PartialState().num_processes == 1)
 
 
-def _in_company(engine: Engine) -> bool:
+def is_in_company(engine: Engine) -> bool:
     """Whether all ranks are sure to make this call. If not, one may be scoring alone, in a callback say."""
     return engine.joint_forward or (engine.joint_backward and torch.is_grad_enabled())
 

@@ -6,6 +6,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from replacements._distributed import sharding
+from replacements._step_aside import require
+
+# These average the ranks' gradients, and at most round them.
+_AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
 
 
 class Engine(NamedTuple):
@@ -31,6 +35,19 @@ def unwrapped(wrapped: Any) -> nn.Module:
     is_wrapper = isinstance(wrapped, DistributedDataParallel) or _is_deepspeeds(wrapped)
     model: nn.Module = wrapped.module if is_wrapper else wrapped
     return model
+
+
+def require_plain_mean(wrapped: Any) -> None:
+    """Raises StepAside if a rank's gradient may be clipped or compressed before it meets the others'."""
+    for hook, _ in vars(wrapped).get("_comm_hooks", ()):
+        is_torchs = getattr(hook, "__module__", "") == "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
+        require(
+            is_torchs and hook.__name__ in _AVERAGING_HOOKS,
+            "DDP has a communication hook, which sees each rank's gradient",
+        )
+    if _is_deepspeeds(wrapped):
+        has_one_bit = str(wrapped.optimizer_name()).lower().startswith(("onebit", "zeroone"))
+        require(not (has_one_bit or wrapped.zero_quantized_gradients()), "DeepSpeed compresses each rank's gradient")
 
 
 def _is_deepspeeds(wrapped: nn.Module) -> bool:

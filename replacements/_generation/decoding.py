@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from replacements._generation import cache, prefix_caching, replay, sampling, turns, weights
-from replacements._generation.compiling import Compilation
 from replacements._generation.decoder_call import DecoderCall, decoder_of, tensors_in
 from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
 from replacements._generation.runner import Runner
+from replacements._model.compiling import Compilation
 from replacements._model.costs import size_of
 from replacements._model.inspected import Inspected
 from replacements._model.modules import without_adapters
 from replacements._model.patch import Forward, around, cudnn_attention_off
+from replacements._model.sizes import needs_few_sizes, next_size
 from replacements._model.swap import swapped
 from replacements._step_aside import StepAside, why_not
 
@@ -286,7 +287,7 @@ class Decoding:
         order = sorted(range(count), key=lambda at: self._running[at] in ended)
         size = max(sum(row not in ended for row in self._running), fewest)
         if needs_few_sizes(call.tokens.device) or Part.GRAPHS in self._parts:
-            size = 1 << (size - 1).bit_length()
+            size = next_size(size)
         if size <= (1 - _FINISHED_SHARE) * count or count < fewest:
             if self._runner:
                 self._runner.release()
@@ -316,8 +317,3 @@ class Decoding:
         for row, seen in zip(rows, sequences[rows, self._width : -1].tolist(), strict=True):
             layers = turns.row_of(self._cache, places[row], as_views=as_views)
             self._memory.kept.append(turns.Kept(np.array(self._prompts[row] + seen), self._embeddings[row], layers))
-
-
-def needs_few_sizes(device: torch.device) -> bool:
-    """On an accelerator fla's Triton kernels are compiled anew for each number of rows."""
-    return device.type != "cpu"

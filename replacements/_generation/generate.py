@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from patcher import _status
 from replacements._distributed.agreement import agreed
 from replacements._distributed.engine import engine_of
-from replacements._generation import dropout, pictures, probe, sampling
+from replacements._generation import pictures, probe, sampling
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, Part, Parts, Reasons
 from replacements._layouts.towers import PictureMemory
-from replacements._model import traits
+from replacements._model import dropout, traits
 from replacements._model.costs import call_cost, size_of
 from replacements._model.inspected import Inspected
 from replacements._model.weights import Weights

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from replacements._generation.cache import StaticCache
-from replacements._generation.compiling import Compilation, Kind
 from replacements._generation.decoder_call import decoder_of
-from replacements._generation.dropout import Rates, in_adapters
 from replacements._generation.parts import Part
-from replacements._generation.survey import Path, Sizes, Surveyed, Wiring, survey
+from replacements._generation.survey import Sizes, Surveyed, Wiring, survey
 from replacements._generation.trial import Trial
 from replacements._model import tracing
+from replacements._model.arguments import Path
+from replacements._model.compiling import Compilation, Kind
+from replacements._model.dropout import Rates, in_adapters
 from replacements._model.inductor import Kernel
 from replacements._model.inspected import Inspected
 from replacements._model.modules import Modules, layers_of

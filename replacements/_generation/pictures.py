@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from replacements._generation import dropout
 from replacements._generation.parts import Part, Reasons
 from replacements._layouts.tower_calls import TowerCall
 from replacements._layouts.towers import OnDistinctPictures, PictureMemory
+from replacements._model import dropout
 from replacements._model.inspected import Inspected
 from replacements._model.patch import Forward, around
 from replacements._model.random_streams import RandomStreams

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from replacements._distributed.agreement import agreed
-from replacements._generation import dropout, replay, runner
-from replacements._generation.compiling import require_compiler_for
+from replacements._generation import replay, runner
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
 from replacements._generation.state_probe import checking_states
+from replacements._model import dropout
+from replacements._model.compiling import require_compiler_for
 from replacements._model.inspected import Inspected
 from replacements._model.modules import without_adapters
 from replacements._model.precision import noting_precision

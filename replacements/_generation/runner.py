@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from replacements._distributed.sharding import own_type
 from replacements._generation import attention, replay
 from replacements._generation.cache import StaticCache, emptied, require_known_layers
-from replacements._generation.compiling import Compilation
 from replacements._generation.decoder_call import MASK, POSITIONS, DecoderCall, decoder_of, tensors_in
 from replacements._generation.layers import Layers
 from replacements._generation.parts import Part
 from replacements._generation.survey import sizes_for
+from replacements._model.compiling import Compilation
 from replacements._model.inspected import Inspected
 from replacements._model.modules import without_adapters
 from replacements._model.patch import Forward

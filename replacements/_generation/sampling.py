@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from replacements._model.modules import without_adapters
-from replacements._model.origin import users_part
+from replacements._model.origin import package_of, users_part
 from replacements._model.swap import swapped
 from replacements._step_aside import StepAside, require
 
@@ -22,7 +22,12 @@ def require_transformers_loop(model: Any, methods: tuple[str, ...] = _LOOP) -> N
     for owner in dict.fromkeys([model, without_adapters(model)]):
         for name in methods:
             method = getattr(owner, name, None)
-            require(method is None or users_part(method) is None, f"the model's {name} was replaced")
+            require(method is None or is_the_libraries(method), f"the model's {name} was replaced")
+
+
+def is_the_libraries(method: Any) -> bool:
+    """`verify` and the benchmarks put a replay of their own in place of `generate`."""
+    return users_part(method) is None and package_of(method) != "patcher"
 
 
 def require_no_code_between_tokens(model: Any, arguments: dict[str, Any]) -> None:

@@ -4,19 +4,18 @@ That is done for each `generate`, in place of the guards that `torch.compile` wo
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from replacements._generation.cache import StaticCache
-from replacements._generation.compiling import Kind, kind_of
 from replacements._model import tracing
+from replacements._model.arguments import Path, leaves, settings_in
+from replacements._model.compiling import Kind, kind_of
 from replacements._model.inductor import Kernel
 from replacements._model.patch import around
 from replacements._step_aside import require
-
-Path = tuple[Hashable, ...]
 
 
 class Sizes(NamedTuple):
@@ -52,7 +51,7 @@ class Wiring(NamedTuple):
     def inputs(self, args: Any, kwargs: Any, cache: StaticCache) -> tuple[list[Tensor], list[int]]:
         """Those of a real call, and its rows and length. Raises StepAside if it differs from the survey's otherwise."""
         given, sizes = dict(leaves((args, kwargs))), dict[int, int]()
-        require(_settings(given) == self.settings, "its arguments change from step to step")
+        require(settings_in(given) == self.settings, "its arguments change from step to step")
         inputs: list[Any] = list(self.weights)
         for at, (shape, dtype) in self.layouts.items():
             tensor = given[self.arguments[at]].contiguous() if at in self.arguments else cache.tensors[self.cached[at]]
@@ -113,21 +112,7 @@ def _surveyed(
     layouts = {at: (inputs[at].shape, inputs[at].dtype) for at in cached | arguments}
     weights = [None if at in layouts else each for at, each in enumerate(inputs)]
     varies = [each is None for each in weights]
-    wiring = Wiring(weights, arguments, cached, layouts, _settings(given), sizes)
+    wiring = Wiring(weights, arguments, cached, layouts, settings_in(given), sizes)
     return Surveyed(
         kind_of((trace.signature, sizes, *varies)), wiring, functools.partial(Kernel, call, inputs, sizes, varies)
     )
-
-
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Unlike torch's, this looks into any mapping: Gemma 4 passes keys on in one of its own."""
-    if not isinstance(value, Tensor) and isinstance(value, tuple | list | Mapping):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(each, (*path, key))
-    else:
-        yield path, value
-
-
-def _settings(arguments: dict[Path, Any]) -> dict[Path, Any]:
-    """What a trace has baked in of them."""
-    return {path: it if isinstance(it, int | float | str) else type(it) for path, it in arguments.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from replacements._generation.decoder_call import tensors_in
-from replacements._generation.survey import leaves
+from replacements._model.arguments import leaves
 from replacements._model.modules import Modules
 from replacements._model.random_streams import forked_torch_stream
 from replacements._model.tracing import Recorder, Trace

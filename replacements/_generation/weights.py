@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patcher import _flags
 from replacements._generation.decoder_call import decoder_of
 from replacements._model.inspected import Inspected
 from replacements._model.memory import free_memory
@@ -37,10 +38,8 @@ def cast_once(
     layers: list[nn.Linear], device: torch.device, rows: int, cache_bytes: float
 ) -> AbstractContextManager[None]:
     """As many of the layers as fit beside a cache that will grow to `cache_bytes`."""
-    room, dtype = (
-        _SHARE_OF_FREE_MEMORY * (free_memory(device) - cache_bytes),
-        torch.get_autocast_dtype(device.type),
-    )
+    room = min(_SHARE_OF_FREE_MEMORY * (free_memory(device) - cache_bytes), _flags.current().max_memory)
+    dtype = torch.get_autocast_dtype(device.type)
     fitting = [layer for layer in layers if (room := room - layer.weight.numel() * dtype.itemsize) >= 0]
     require(fitting, "there is no memory for a second copy of the weights")
     return ModelPatch(forwards={layer: _Forward(layer, device.type, dtype, rows) for layer in fitting}).applied()

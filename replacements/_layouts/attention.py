@@ -20,6 +20,7 @@ from replacements._layouts import flash, visibility
 from replacements._layouts.batched import BatchedAttention, fused_attention
 from replacements._layouts.prefix_tree import PrefixTree
 from replacements._model.inspected import Inspected, takes
+from replacements._model.opaque import opaque
 from replacements._model.patch import ModelPatch, cudnn_attention_off
 from replacements._model.swap import swapped
 from replacements._step_aside import StepAside, require
@@ -48,7 +49,7 @@ class _PackedMask:
     call: _Call
     read_visibility: Callable[[], visibility.Visibility]
     batched: dict[tuple[torch.device, torch.dtype], BatchedAttention] = field(default_factory=dict)
-    varlen: dict[torch.device, flash.FlashAttention] = field(default_factory=dict)
+    varlen: dict[tuple[torch.device, str], flash.FlashAttention] = field(default_factory=dict)
     """The first layer plans each route, and the others reuse its plan."""
 
     @functools.cached_property
@@ -124,15 +125,22 @@ def _attend(
     """Takes [1, heads, tokens, size] and gives [1, tokens, heads, size], as transformers' attention functions do."""
     if not isinstance(attention_mask, _PackedMask):
         raise StepAside("the model builds its attention mask itself")
-    call = attention_mask.call
-    if not call.has_positions:
-        raise StepAside("the model takes no position ids")
     require(len(query) == 1, "the model gives its attention other rows than it got")
-    _check_options(options, call.implementation, attention_mask.visible.window)
-    if call.implementation != "eager" and torch.is_autocast_enabled(query.device.type):
+    if attention_mask.call.implementation != "eager" and torch.is_autocast_enabled(query.device.type):
         # Autocast would do this inside the operator, too late for the choice of a fused kernel.
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
     query, key, value = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))
+    return _attend_to_tokens(layer, query, key, value, attention_mask, options).unsqueeze(0), None
+
+
+@opaque
+def _attend_to_tokens(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _PackedMask, options: dict[str, Any]
+) -> Tensor:
+    """Tensors come in and leave as [tokens, heads, size]."""
+    call = attention_mask.call
+    require(call.has_positions, "the model takes no position ids")
+    _check_options(options, call.implementation, attention_mask.visible.window)
     if call.cache is not None:
         key, value = _through_cache(call.cache, layer, key, value, read=call.tree.cached > 0)
     if call.split is None:
@@ -144,7 +152,7 @@ def _attend(
         own_sinks = [(layer, call.split.own_heads(sinks))] if isinstance(sinks, Tensor) else []
         with swapped("num_key_value_groups", [(layer, query.size(1) // key.size(1))]), swapped("sinks", own_sinks):
             output = call.split.to_positions(_over_the_tree(attention_mask, layer, query, key, value, options))
-    return output.contiguous().unsqueeze(0), None
+    return output.contiguous()
 
 
 def _through_cache(cache: KVCache, layer: nn.Module, key: Tensor, value: Tensor, *, read: bool) -> tuple[Tensor, ...]:
@@ -162,10 +170,10 @@ def _over_the_tree(
 ) -> Tensor:
     tree, device, eager = mask.call.tree, query.device, mask.call.implementation == "eager"
     settings = {"dropout": options.get("dropout", 0.0), "scale": options.get("scaling")}
-    if not eager and flash.serves(query, key, value, settings["dropout"]):
-        if device not in mask.varlen:
-            mask.varlen[device] = flash.FlashAttention(tree, mask.visible, device)
-        return mask.varlen[device](query, key, value, **settings)
+    if varlen := flash.choose(mask.call.implementation, query, key, value, settings["dropout"], mask.visible):
+        if (device, varlen) not in mask.varlen:
+            mask.varlen[device, varlen] = flash.FlashAttention(tree, mask.visible, device, varlen)
+        return mask.varlen[device, varlen](query, key, value, **settings)
     if (device, query.dtype) not in mask.batched:
         mask.batched[device, query.dtype] = BatchedAttention(tree, mask.visible, query, needs_mask=eager)
     kernel = functools.partial(_eager, layer, options) if eager else functools.partial(fused_attention, **settings)

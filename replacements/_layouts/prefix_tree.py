@@ -62,12 +62,16 @@ class TreeSize:
 
     def __init__(self) -> None:
         self.tokens = 0
+        self.keys = 0.0
+        """Those that all its tokens attend to, counted for each token."""
         self._sorted: list[Tokens] = []
 
     def add(self, sequence: Tokens) -> None:
         at = bisect_left(self._sorted, sequence)
         neighbours = self._sorted[max(at - 1, 0) : at + 1]
-        self.tokens += len(sequence) - max((common_prefix(sequence, each) for each in neighbours), default=0)
+        reused = max((common_prefix(sequence, each) for each in neighbours), default=0)
+        self.tokens += len(sequence) - reused
+        self.keys += (len(sequence) ** 2 - reused**2) / 2
         self._sorted.insert(at, sequence)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from patcher import _flags
 from replacements._layouts.tower_calls import Encoding, TowerCall, joined
 from replacements._model import checkpoints
 from replacements._model.content import Content, contents
@@ -17,7 +18,8 @@ from replacements._model.patch import ModelPatch
 from replacements._model.random_streams import RandomStreams
 from replacements._step_aside import StepAside, require
 
-_SHARE_OF_FREE_MEMORY = 1 / 8
+ENCODINGS_SHARE = 1 / 8
+"""Of the memory that may be spent on speed."""
 
 
 @dataclass
@@ -36,7 +38,7 @@ class PictureMemory:
         if self.room is None:
             self.room = 0
             with suppress(StepAside):
-                self.room = _SHARE_OF_FREE_MEMORY * free_memory(picture.tensors[0].device)
+                self.room = ENCODINGS_SHARE * min(free_memory(picture.tensors[0].device), _flags.current().max_memory)
         self.room -= sum(each.nbytes for each in (*picture.tensors, *encoding.tensors))
         if self.room >= 0:
             self.encodings[settings, picture.copied()] = encoding

@@ -1,6 +1,7 @@
 """Tells which tensors are equal, bit for bit, without comparing every pair."""
 
 import math
+import zlib
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -26,6 +27,11 @@ class Content:
         if not isinstance(other, Content) or self.summary != other.summary:
             return False
         return all(torch.equal(_bits(a), _bits(b)) for a, b in zip(self.tensors, other.tensors, strict=True))
+
+    @property
+    def fingerprint(self) -> int:
+        """Unlike its hash, the same in every process. Other tensors may have it too."""
+        return zlib.crc32(repr(self._checksum).encode())
 
     def copied(self) -> "Content":
         """A slice would keep its whole batch alive."""

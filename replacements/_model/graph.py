@@ -1,5 +1,7 @@
 """Reads autograd's graph."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -15,3 +17,16 @@ def nodes_behind(*tensors: Tensor) -> list[Any]:
                 seen.add(earlier)
                 nodes.append(earlier)
     return nodes
+
+
+@contextmanager
+def without_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """A hook is to see a parameter's whole gradient once, in the outer backward pass."""
+    tables = [(each._backward_hooks, dict(each._backward_hooks)) for each in parameters if each._backward_hooks]
+    try:
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)

@@ -1,6 +1,7 @@
 """One walk over a model's modules. With LoRA there are thousands, and each further walk would cost milliseconds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -71,3 +72,29 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     if type(module) in _PLAIN and "forward" not in state:
         return {}
     return {name: state[name] for name in state.keys() - _NOT_ITS_OWN}
+
+
+@contextmanager
+def walking_quickly(model_class: type[nn.Module]) -> Iterator[None]:
+    """In here `modules()` gives the same as torch's, which also builds every name through nested generators."""
+
+    def modules(self: nn.Module, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        return nn.Module.modules(self, *args, **kwargs) if args or kwargs else _depth_first(self)
+
+    if model_class.modules is not nn.Module.modules:
+        yield
+        return
+    model_class.modules = modules  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del model_class.modules
+
+
+def _depth_first(model: nn.Module) -> Iterator[nn.Module]:
+    seen, waiting = set[nn.Module | None]([None]), list[Any]([model])
+    while waiting:
+        if (module := waiting.pop()) not in seen:
+            seen.add(module)
+            yield module
+            waiting += reversed(module._modules.values())

@@ -12,6 +12,10 @@ from replacements._model.modules import Modules
 _FINEST_FIRST = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def autocast_on(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
 def precision_of(modules: Modules, activations: Tensor) -> torch.dtype:
     """Call it from inside the model's forward pass, with a tensor from there."""
     kind, dtypes = activations.device.type, {torch.float32, activations.dtype}

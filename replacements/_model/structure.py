@@ -9,6 +9,7 @@ from itertools import chain, compress
 from operator import attrgetter, is_
 from types import FunctionType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -184,3 +185,15 @@ def _code(value: Any) -> Any:
     """For a function, what it does, so that a new closure of it is no change. For another object, its class."""
     function = getattr(value, "func", value) if callable(value) else None
     return getattr(function, "__code__", None) or type(value)
+
+
+_exact_versions: WeakKeyDictionary[Modules, int] = WeakKeyDictionary()
+
+
+def exact_version(modules: Modules) -> Hashable:
+    """Of every setting of a current structure, to the last digit, and of what trains. A trace has them baked in."""
+    if modules not in _exact_versions:
+        modes = [each.training for each in modules.all]
+        trained = map(id, modules.trained_parameters)
+        _exact_versions[modules] = hash((*_Reader().described(modules, exact=True), *modes, *trained))
+    return _exact_versions[modules], *(vars(each)[ADAPTER_SWITCH] for each in modules.having(ADAPTER_SWITCH))

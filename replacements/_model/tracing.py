@@ -6,7 +6,7 @@ a missing rotary, a quantization state. Tensors are only numbered, whether they 
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from replacements._model.modules import Modules
 from replacements._model.origin import HUB_KERNELS, package_in, package_of
 from replacements._model.patch import ModelPatch
+from replacements._model.precision import autocast_on
 from replacements._model.swap import swapped
 from replacements._model.user_code import hooks_in, methods_of
 from replacements._step_aside import StepAside, require
@@ -76,6 +77,10 @@ class Recorder(TorchFunctionMode):
             self._source = None
         return result, source.finished(result)
 
+    def paused(self) -> AbstractContextManager[None]:
+        """What is made in here becomes an input of the trace."""
+        return swapped("_source", [(self, None)])
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         new: list[Tensor | None] = []
@@ -98,7 +103,8 @@ class _Source:
         self._constants: dict[Hashable, Any] = {}
         self._inputs: dict[str, Tensor] = {}
         self._device_type = device.type
-        self._autocast = {self._autocast_now()}
+        self._autocast = {autocast_on(self._device_type)}
+        self._has_gradient = torch.is_grad_enabled()
         self._objection: str | None = None
 
     def add(
@@ -111,10 +117,12 @@ class _Source:
             self._objection = f"it hands a tensor to the host or to a kernel of its own, with {name}"
         elif (package := package_in(caller)) not in _TRACEABLE:
             self._objection = f"it runs code from {package}"
+        elif self._has_gradient and not torch.is_grad_enabled():  # As it is inside an autograd function.
+            self._objection = "it has a backward pass of its own, or switches the gradient off"
         arguments = [*map(self._text, args), *[f"{key}={self._text(value)}" for key, value in kwargs.items()]]
         if not (result is None or isinstance(result, Tensor) or any(each is not None for each in new)):
             return  # Such as `size`.
-        self._autocast.add(self._autocast_now())
+        self._autocast.add(autocast_on(self._device_type))
         targets = ", ".join(["_" if each is None else self._name(each) for each in new])
         targets = f"[{targets}]" if isinstance(result, _SEQUENCES) else targets
         self._lines.append(f"{targets} = {self._text(function)}({', '.join(arguments)})")
@@ -126,9 +134,6 @@ class _Source:
         if not all(isinstance(each, Tensor | None) for each in (result if type(result) is tuple else (result,))):
             return "it returns more than tensors"
         return self._objection or Trace(tuple(self._lines), self._constants, self._inputs, frozenset(self._autocast))
-
-    def _autocast_now(self) -> torch.dtype | None:
-        return torch.get_autocast_dtype(self._device_type) if torch.is_autocast_enabled(self._device_type) else None
 
     def _name(self, tensor: Tensor) -> str:
         self._named.append(tensor)

@@ -16,15 +16,16 @@ class Weights:
         self._model, self._modules = inspected.model, inspected.modules
         # An engine swaps gathered weights in and out, and its shards stay.
         self._shards = list(map(shard_of, self._weights())) if inspected.engine.joint_forward else None
-        self._version = self._now()
+        self.checksums = self._checksums()
+        self._settings = self._current_settings()
 
     def is_current(self) -> bool:
-        return self._now() == self._version
+        return self._current_settings() == self._settings and self._checksums() == self.checksums
 
-    def _now(self) -> object:
+    def _current_settings(self) -> object:
         adapted = self._modules.having(ADAPTER_SWITCH)
         adapters = repr([[vars(layer).get(name) for name in _ADAPTER_STATE] for layer in adapted])
-        return self._model.training, adapters, self._checksums()
+        return self._model.training, adapters
 
     def _weights(self) -> list[Tensor | None]:
         return [each for module in self._modules.all if module._parameters for each in module._parameters.values()]

@@ -3,12 +3,15 @@
 A layout's proof covers the simpler ones, so a model that can share prompts on a prefix tree needs only that.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from patcher import _flags
+from replacements._distributed.sharding import is_fsdp_unit
 from replacements._layouts.fork import takes_a_cache
 from replacements._layouts.routes import Route
 from replacements._model import checkpoints
@@ -63,6 +66,23 @@ def require_splitting(inspected: Inspected, device: torch.device, group: dist.Pr
     step_aside_if(capabilities(inspected, device, Needs()).why_not_packed)
     probes = LayoutProbes(inspected, device)
     probes.once(f"rows split over {group.size()} ranks", lambda: probes.check_splitting(group), always=True)
+
+
+def mlps_of(inspected: Inspected, device: torch.device) -> list[nn.Module]:
+    """The layers' own parts that take each token alone: MLPs, or mixtures of experts."""
+    probes, modules = LayoutProbes(inspected, device), inspected.modules.all
+
+    def find() -> tuple[int, ...]:
+        found = probes.once("a batch of rows", probes.find_position_wise, always=True).position_wise
+        layers = checkpoints.unwrapped_layers(inspected.model)
+        parts = {each for layer in layers for each in layer.children() if each._modules}
+        # FSDP2 would gather a unit inside one for each tile.
+        whole = (at for at in found if not any(map(is_fsdp_unit, Modules(modules[at]).all[1:])))
+        return tuple(at for at in whole if modules[at] in parts)
+
+    with suppress(StepAside):
+        return [modules[at] for at in inspected.findings.once("MLPs", find, on_this_rank=True)]
+    return []
 
 
 def _find_route(inspected: Inspected, probes: LayoutProbes, needs: Needs) -> Route:

@@ -29,16 +29,23 @@ _LARGEST_STATISTIC = 2**16
 
 @contextmanager
 def probing(
-    model: Any, device: torch.device, subject: str, *, keep_mode: bool = False, quiet: Iterable[nn.Module] = ()
+    model: Any,
+    device: torch.device,
+    subject: str,
+    *,
+    keep_mode: bool = False,
+    quiet: Iterable[nn.Module] = (),
+    keep_adapters: bool = False,
 ) -> Iterator[None]:
     """No gradient, and evaluation mode. With `keep_mode`, only the `quiet` modules leave the mode that they are in.
 
-    Adapters are on, but for the head's, whose findings are kept apart.
+    Unless `keep_adapters`, adapters are on, but for the head's, whose findings are kept apart.
     """
     modules, head = Modules(model), model.get_output_embeddings()
     evaluated = [*quiet, *plain_embedding(model)] if keep_mode else modules.all
     # Dynamic RoPE keeps the frequencies of the longest input so far, and a short probe would reset them.
     stateful = modules.all if keep_mode else modules.having("rope_type")
+    adapted = [] if keep_adapters else modules.having(ADAPTER_SWITCH)
     try:
         with (
             failing_on(subject),
@@ -48,7 +55,7 @@ def probing(
             without_rotary_offsets(modules),
             unwound_on_failure(modules.all),
             swapped(_REPACKS, [(module, False) for module in modules.having(_REPACKS)]),
-            swapped(ADAPTER_SWITCH, [(each, False) for each in modules.having(ADAPTER_SWITCH) if each is not head]),
+            swapped(ADAPTER_SWITCH, [(each, False) for each in adapted if each is not head]),
             _on_copies_of_state(stateful),
             forked_random_streams(device),
             cudnn_attention_off(),
@@ -58,11 +65,13 @@ def probing(
         torch.clear_autocast_cache()  # See `with_gradient`.
 
 
-def probing_without_dropout(inspected: Inspected, device: torch.device, subject: str) -> AbstractContextManager[None]:
+def probing_without_dropout(
+    inspected: Inspected, device: torch.device, subject: str, *, keep_adapters: bool = False
+) -> AbstractContextManager[None]:
     """In the model's own mode."""
     modules = inspected.modules.all
     quiet = [each for number in inspected.noise.sources for each in Modules(modules[number]).all]
-    return probing(inspected.model, device, subject, keep_mode=True, quiet=quiet)
+    return probing(inspected.model, device, subject, keep_mode=True, quiet=quiet, keep_adapters=keep_adapters)
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """Skipping under a loss that we do not know: the backward pass of idle rows runs only if a gradient reaches them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from replacements._model.graph import nodes_behind
+from replacements._model.graph import nodes_behind, without_hooks
 
 
 def deferred(scores: tuple[Tensor, ...], on_gradient: Callable[[], None]) -> tuple[Tensor, ...]:
@@ -39,19 +38,6 @@ class _Deferred(torch.autograd.Function):
             scores, upstream = zip(*given, strict=True)
             # The loss may run several backward passes.
             options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-            with _without_hooks(trained):
+            with without_hooks(trained):
                 found = dict(zip(trained, torch.autograd.grad(scores, trained, upstream, **options), strict=True))
         return None, None, *map(found.get, ctx.parameters)
-
-
-@contextmanager
-def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
-    """A hook is to see a parameter's whole gradient once, in the outer backward pass."""
-    tables = [(each._backward_hooks, dict(each._backward_hooks)) for each in parameters if each._backward_hooks]
-    try:
-        for table, _ in tables:
-            table.clear()
-        yield
-    finally:
-        for table, hooks in tables:
-            table.update(hooks)

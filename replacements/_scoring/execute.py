@@ -17,7 +17,7 @@ from replacements._layouts.towers import each_picture_once
 from replacements._model import checkpoints
 from replacements._model.memory import keep_freed_host_memory
 from replacements._model.patch import ModelPatch
-from replacements._scoring import inputs, schedule
+from replacements._scoring import activations, inputs, schedule
 from replacements._scoring.deferred import deferred
 from replacements._scoring.inputs import ModelInputs
 from replacements._scoring.model_call import Outputs, call_model
@@ -33,16 +33,20 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
     """`chunks` holds all of the plan's rows, in order."""
     if request.batch.input_ids.is_cpu:
         keep_freed_host_memory()
+    planned = [schedule.calls(rows, plan.policy, all_reduce_max) for rows in chunks]
+    chosen = activations.choose(request, plan, [call for calls in planned for call in calls])
+    compiled_before = plan.fused.calls if plan.fused else 0
     # Under batch invariance many calls meet in one backward pass, and a cached prompt needs its graph.
     with checkpoints.non_reentrant(request.inspected.modules) if plan.policy.batch_invariant else nullcontext():
-        made = [
-            each for rows in chunks for each in _run(request, plan, schedule.calls(rows, plan.policy, all_reduce_max))
-        ]
+        made = [each for calls in planned for each in _run(request, plan, calls, chosen)]
 
     trained = {row.number for call, _, _ in made if call.gradient for row in call.rows}
     skipped = sum(not row.trains and row.number not in trained for row in plan.rows)
-    tokens = sum(given.distinct or given.tensors["input_ids"].numel() for _, given, _ in made)
-    work = Counter(tokens=tokens, calls=len(made), skipped=skipped)
+    sizes = [(call.gradient, given.distinct or given.tensors["input_ids"].numel()) for call, given, _ in made]
+    tokens, with_gradient = sum(size for _, size in sizes), sum(size for gradient, size in sizes if gradient)
+    work = Counter(tokens=tokens, with_gradient=with_gradient, calls=len(made), skipped=skipped)
+    work["compiled"] = plan.fused.calls - compiled_before if plan.fused else 0
+    work.update(activations.report(plan, chosen, sum(call.gradient for call, _, _ in made)))
     if plan.policy.layout == "shared":
         work["shared"] = max(sum(len(row.tokens) for row in plan.rows) - tokens, 0)
     if not isinstance(request.inspected.head, str):
@@ -63,18 +67,21 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
     return Scored(logprobs, entropy, losses, work)
 
 
-def _run(request: Request, plan: Plan, calls: list[Call]) -> list[_Made]:
+def _run(request: Request, plan: Plan, calls: list[Call], chosen: activations.Chosen) -> list[_Made]:
     made: list[_Made] = []
     cache: KVCache = {}
     first_to_train = next((call for call in calls if call.gradient), None)
     for call in calls:
         cache = {} if call.prefill else cache
+        layers = activations.patch_for(request, plan, call, chosen)
         if not (call.rows or call.prefill):
             given = inputs.stand_in(request)
         elif plan.route and plan.route.on_tree:
             given = inputs.packed(request, call, plan.route, cache, share=plan.policy.layout == "shared")
         else:
-            given = _on_rows(request, plan, call)
+            with ModelPatch(forwards=layers.forwards).applied():  # The route wraps the `forward` that it finds.
+                given = _on_rows(request, plan, call)
+        given = given._replace(patch=layers + given.patch)
         # One call for each backward pass goes through DDP, so ranks with other rows still make the same collectives.
         through_engine = call is first_to_train or request.inspected.engine.joint_backward
         if plan.policy.gradient and not call.gradient and request.on_idle_gradient:

@@ -106,6 +106,20 @@ def images_by_row(optional: dict[str, Any], rows: int) -> dict[str, _Ragged]:
     return result if sum(pixels) else {}
 
 
+def take(batch: dict[str, Any], rows: slice | list[int]) -> dict[str, Any]:
+    """These rows of every field, each with its own images."""
+
+    def rows_of(values: Any) -> Any:
+        if isinstance(values, list):
+            return [values[row] for row in numbers]
+        return values[rows] if isinstance(values, Tensor) and values.ndim else values
+
+    count = len(batch["prompt_ids"])
+    numbers = rows if isinstance(rows, list) else list(range(count))[rows]
+    images = {name: ragged.of_rows(numbers) for name, ragged in images_by_row(batch, count).items()}
+    return {name: values if name in IMAGE_TENSORS else rows_of(values) for name, values in batch.items()} | images
+
+
 def _counts(optional: dict[str, Any], name: str, rows: int) -> list[int] | None:
     if optional.get(name) is None:
         return None

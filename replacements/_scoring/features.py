@@ -11,6 +11,7 @@ import torch
 
 from patcher import _flags, _status
 from replacements._distributed.agreement import agreed, on_every_rank
+from replacements._layouts import fla
 from replacements._layouts.routes import Route
 from replacements._model import checkpoints
 from replacements._model.costs import call_cost
@@ -29,15 +30,17 @@ _ROUTER = "under batch invariance a prompt runs in a call of its own, which the 
 _HOLE = "the attention mask has padding inside a row"
 
 
-def decide(feature: str, choose: Callable[[], _Choice], *notes: str) -> _Choice | None:
-    """What `choose` returns, or None if the feature is switched off or steps aside."""
+def decide(
+    feature: str, choose: Callable[[], _Choice], *notes: str, note: Callable[[_Choice], str] | None = None
+) -> _Choice | None:
+    """What `choose` returns, or None if the feature is switched off or steps aside. `note` describes it."""
     try:
         require_enabled(feature)
         choice = choose()
     except StepAside as reason:
         _status.report_off(str(reason), feature)
         return None
-    _status.report_on(feature, *notes)
+    _status.report_on(feature, *notes, note(choice) if note else "")
     return choice
 
 
@@ -45,7 +48,7 @@ def require_enabled(feature: str) -> None:
     require(feature not in _flags.current().disable, _status.SWITCHED_OFF)
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: Request, with_ladder: real_rows.WithLadder) -> Plan:
     """Raises StepAside only if batch invariance or sequence parallelism was asked for, and cannot be given."""
     inspected, batch, flags = request.inspected, request.batch, _flags.current()
     engine, ranks = inspected.engine, request.group.size() if request.group else 1
@@ -75,13 +78,15 @@ def make_plan(request: Request) -> Plan:
         )
         why_not_regrouped = can.why_padding_stays or (_HOLE if has_hole else None)
         rows, keep_padding = _rows_to_run(request, whole_rows, on_tree), can.why_padding_stays is not None
-        return Plan(rows, policy, route, keep_padding, why_not_regrouped, can.reaches_checkpoints, towers * shares)
+        return Plan(
+            rows, policy, route, keep_padding, why_not_regrouped, can.reaches_checkpoints, towers * shares, whole_rows
+        )
 
     def pack() -> Plan:
         step_aside_if(can.why_not_packed)
         packed = plan_on(can.route)
         if not flags.required_mode:
-            real_rows.require_same_scores(request, packed, whole_rows)
+            real_rows.require_same_scores(request, packed, with_ladder)
         return packed
 
     note = DROPOUT_NOTE if inspected.has_dropout else ""
@@ -119,7 +124,8 @@ def _capabilities(request: Request, rows: list[Row], has_hole: bool) -> tuple[Ca
     why_not_packed = why_not(lambda: require_enabled("packing")) or on_any_rank(stays_padded)
     why_no_tree = None if why_not_packed else on_any_rank(_why_no_tree(request, rows))
     types = tuple(name for name in TOKEN_TYPES if why_no_tree and not on_every_rank(engine, name not in token_types))
-    own_shapes = inspected.attention == "sdpa" and on_every_rank(engine, not request.why_padding_counts)
+    minds_shapes = inspected.attention == "sdpa" or fla.is_in_use(inspected.modules, batch.input_ids.device)
+    own_shapes = minds_shapes and on_every_rank(engine, not request.why_padding_counts)
     needs = Needs(why_not_packed, why_no_tree, types, request.with_router_loss, own_shapes)
     return capabilities(inspected, batch.input_ids.device, needs), towers
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from replacements._distributed.ulysses import Split
-from replacements._layouts import routes
+from replacements._layouts import fla, routes
 from replacements._layouts.attention import KVCache, packed_attention
 from replacements._layouts.prefix_tree import Indices, PrefixTree
 from replacements._layouts.routes import Route
@@ -60,6 +60,7 @@ def packed(request: Request, call: Call, route: Route, cache: KVCache, *, share:
     if route.mixers:
         prompt_lengths = [row.prompt_length for row in call.rows] if call.moves else None
         patch = routes.on_tree(inspected, tree, routes.forwards_on_tree(inspected, route, tree, device, prompt_lengths))
+        patch += fla.rows_in_few_sizes(inspected.modules, device, request.batch.batch_size)
     else:
         patch = packed_attention(inspected, tree, cache if call.prefill or call.cached else None, split)
     tensors, rows = routes.tree_inputs(inspected, tree, device), torch.zeros_like(positions)
@@ -112,6 +113,8 @@ def padded(request: Request, numbers: list[int], *, keep_padding: bool, may_avoi
     # Shapes that stock TRL repeats are worth cuDNN's plans. Merging and skipping make ever new ones.
     repeats = len(numbers) == batch.batch_size and batch.width_multiple > 1
     patch = ModelPatch(settings=(cudnn_attention_off,) if may_avoid_cudnn and not repeats else ())
+    if may_avoid_cudnn or not torch.is_grad_enabled():  # This setting, too, has to reach every recomputation.
+        patch += fla.rows_in_few_sizes(request.inspected.modules, rows.device, batch.batch_size)
     given = ModelInputs(inputs, row, positions, targets, rows[row] * batch.completion_width + column, patch)
     if not request.with_router_loss:
         return given

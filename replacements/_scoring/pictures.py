@@ -44,10 +44,12 @@ def keyed_by_pictures(rows: list[Row], batch: Batch) -> list[Row]:
         return rows
     starts: dict[Hashable, int] = {}
     result = []
-    for row, (pictures, pixels), types in zip(rows, _pictures(batch), _token_types(batch), strict=True):
+    for row, (pictures, pixels, fingerprint), types in zip(rows, _pictures(batch), _token_types(batch), strict=True):
         start = row.tokens[: max(row.prompt_length, types.shape[1])], pictures, types.tobytes()
         first = -starts.setdefault(start, len(starts) + 1) if pictures or types.size else row.tokens[0]
-        result.append(row._replace(tokens=(first, *row.tokens[1:]), pictures=pictures, pixels=pixels))
+        result.append(
+            row._replace(tokens=(first, *row.tokens[1:]), pictures=pictures, pixels=pixels, fingerprint=fingerprint)
+        )
     return result
 
 
@@ -65,20 +67,27 @@ def idle_rows(request: Request, rows: list[Row], without_gradient: list[bool]) -
     return [without_gradient[row.number] and row.pictures not in trained for row in rows]
 
 
+def require_in_all_rows_or_none(rows: list[Row]) -> None:
+    is_uniform = len({bool(row.pictures) for row in rows}) == 1
+    require(is_uniform, "only some rows have pictures, and every call has to reach the vision tower")
+
+
 def bytes_per_token(batch: Batch) -> float:
     return (
         _COPIES_OF_PIXELS * sum(each.values.nbytes for each in batch.extras.images.values()) / batch.input_ids.numel()
     )
 
 
-def _pictures(batch: Batch) -> list[tuple[int, int]]:
-    """Each row's `Row.pictures` and `Row.pixels`."""
+def _pictures(batch: Batch) -> list[tuple[int, int, int]]:
+    """Each row's `Row.pictures`, `Row.pixels` and `Row.fingerprint`."""
     if not batch.extras.images:
-        return [(0, 0)] * len(batch.input_ids)
+        return [(0, 0, 0)] * len(batch.input_ids)
     tensors, counts = zip(*batch.extras.images.values(), strict=True)  # The pixels come first.
     numbers: dict[Hashable, int] = {}
     own = zip(contents(tensors, counts), batch.extras.pixels(), strict=True)
-    return [(size and numbers.setdefault(content, len(numbers) + 1), size) for content, size in own]
+    return [
+        (size and numbers.setdefault(content, len(numbers) + 1), size, content.fingerprint) for content, size in own
+    ]
 
 
 def _token_types(batch: Batch) -> list[np.ndarray]:

@@ -14,6 +14,11 @@ SAMPLING_MASK = "sampling_mask"
 _CHUNK_MB = 128
 
 
+def padding_of(field: str) -> int:
+    """0 would be a candidate."""
+    return -1 if field == SAMPLING_MASK else 0
+
+
 def checked_support(
     inspected: Inspected, support: Tensor | None, input_ids: Tensor, attention_mask: Tensor, width: int
 ) -> Tensor | None:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from replacements._layouts.prefix_tree import Tokens, TreeSize
 
 # A token with a gradient costs about three without one.
-_TRAINING_COST = 3
+TRAINING_COST = 3
 # With sharded weights a second call gathers them once more, which a smaller saving would not pay for.
 _LOCKSTEP_SAVING = 0.1
 # Past the point where the host's time matters, a micro-batch is merged only if it reuses this share of its tokens.
@@ -35,6 +35,8 @@ class Row(NamedTuple):
     pictures: int = 0
     """Equal for rows with the same pictures, and 0 for a row without."""
     pixels: int = 0
+    fingerprint: int = 0
+    """Of its pictures, for other ranks."""
 
     @property
     def prompt(self) -> Tokens:
@@ -72,6 +74,10 @@ class Policy(NamedTuple):
     shares_pictures: bool = False
     """The vision tower gets each distinct picture of a call once."""
 
+    @property
+    def pads(self) -> bool:
+        return self.has_rows or self.layout == "padded"
+
 
 class Chunk(NamedTuple):
     """Consecutive micro-batches that are scored together, and share a backward pass."""
@@ -95,59 +101,87 @@ AllReduceMax = Callable[[list[int]], list[int]]
 """Gives each value's maximum over the ranks that have to agree. `list` does that for a rank on its own."""
 
 
-class _Size:
+class Size:
     """What some rows take in one call."""
 
     def __init__(self, policy: Policy, rows: Sequence[Row] = ()) -> None:
         self._policy, self._tree = policy, TreeSize()
-        self._rows = self._longest = self._unshared = 0
+        self.rows = self.longest = self.unshared = self._squares = 0
         self._pixels: dict[int, int] = {}
         self.add(rows)
 
     def add(self, rows: Sequence[Row]) -> None:
         for row in (each for each in rows if each.tokens):
-            self._rows += 1
-            self._unshared += len(row.tokens)
-            self._longest = max(self._longest, len(row.tokens) + -len(row.tokens) % self._policy.width_multiple)
+            self.rows += 1
+            self.unshared += len(row.tokens)
+            self._squares += len(row.tokens) ** 2
+            self.longest = max(self.longest, len(row.tokens) + -len(row.tokens) % self._policy.width_multiple)
             self._pixels[row.pictures if self._policy.shares_pictures else row.number] = row.pixels
             if self._policy.layout == "shared":
                 self._tree.add(row.tokens)
 
     @property
-    def _padded(self) -> int:
-        return self._rows * self._longest
+    def distinct(self) -> int:
+        return self._tree.tokens if self._policy.layout == "shared" else self.unshared
 
     @property
-    def _distinct(self) -> int:
-        return {"padded": self._padded, "packed": self._unshared, "shared": self._tree.tokens}[self._policy.layout]
+    def keys(self) -> float:
+        """Those that attention reads, counted for each token."""
+        return self._tree.keys if self._policy.layout == "shared" else self._squares / 2
+
+    @property
+    def pixels(self) -> int:
+        return sum(self._pixels.values())
 
     @property
     def moves(self) -> bool:
-        return self._policy.has_rows and self._padded - self._distinct > _WORTHWHILE_MOVES * self._policy.call_cost
+        return bool(_moves(self.rows * self.longest - self.distinct, self._policy))
 
     @property
     def tokens(self) -> int:
         """The most that any module gets."""
-        return self._padded if self._policy.has_rows else self._distinct
+        return self.rows * self.longest if self._policy.pads else self.distinct
 
     @property
     def work(self) -> int:
-        """Its arithmetic, in tokens."""
-        return int(self._distinct + _WHOLE_ROWS_WORK * (self.tokens - self._distinct)) if self.moves else self.tokens
+        return int(work_of(self.distinct, self.rows * self.longest, self._policy))
+
+    @property
+    def memory(self) -> float:
+        return float(memory_in_tokens(self.tokens, self.unshared))
 
     def fits(self, budget: Budget) -> bool:
-        memory = self.tokens + _REUSED_TOKEN_MEMORY * max(self._unshared - self.tokens, 0)
-        return self.tokens <= budget.tokens and memory <= budget.memory and sum(self._pixels.values()) <= budget.pixels
+        return self.tokens <= budget.tokens and self.memory <= budget.memory and self.pixels <= budget.pixels
+
+
+# These three take numbers, or arrays with a number for each of many calls.
+def work_of(distinct: Any, padded: Any, policy: Policy) -> Any:
+    """A call's arithmetic, in tokens."""
+    others = (padded - distinct) * policy.pads
+    return distinct + others * (1 - (1 - _WHOLE_ROWS_WORK) * _moves(others, policy))
+
+
+def memory_in_tokens(tokens: Any, unshared: Any) -> Any:
+    return tokens + _REUSED_TOKEN_MEMORY * (unshared - tokens) * (unshared > tokens)
+
+
+def _moves(spared: Any, policy: Policy) -> Any:
+    return policy.has_rows & (spared > _WORTHWHILE_MOVES * policy.call_cost)
+
+
+def memory_of(rows: Sequence[Row], policy: Policy) -> float:
+    """What these rows take on each rank, as one call, in tokens."""
+    return Size(policy, rows).memory / policy.ranks_per_call
 
 
 def chunks(
     micro_batches: Sequence[Sequence[Row]], policy: Policy, budget: Budget, all_reduce_max: AllReduceMax
 ) -> list[Chunk]:
     """Merges greedily, in order, while that fits on every rank and pays on any. A micro-batch is never cut."""
-    size = _Size(policy, micro_batches[0])
+    size = Size(policy, micro_batches[0])
     result = [Chunk(range(1), size.tokens)]
     for number, rows in enumerate(micro_batches[1:], start=1):
-        alone, before = _Size(policy, rows), size.work
+        alone, before = Size(policy, rows), size.work
         size.add(rows)
         pays = size.work <= budget.saturation or size.work - before <= (1 - _WORTHWHILE_REUSE) * alone.work
         added_padding = size.work - before - alone.work
@@ -173,18 +207,18 @@ def calls(rows: Sequence[Row], policy: Policy, all_reduce_max: AllReduceMax) -> 
         made = [Call(running, True)]
     else:  # Idle rows first: ZeRO-3 frees a module's weights after its backward pass only if no call came between.
         made = [Call(idle, False)] * (bool(idle) or policy.lockstep) + [Call(trained, True)] * backward
-    return [call._replace(moves=policy.has_rows and _Size(policy, call.rows).moves) for call in made]
+    return [call._replace(moves=policy.has_rows and Size(policy, call.rows).moves) for call in made]
 
 
 def _skipping_pays(trained: list[Row], idle: list[Row], policy: Policy, all_reduce_max: AllReduceMax) -> bool:
     """Whether idle rows should get a call of their own. In the call that trains, they add exactly zero."""
     if not (idle or policy.lockstep):
         return False
-    sizes = [_Size(policy, rows).work for rows in (trained, idle, trained + idle)]
+    sizes = [Size(policy, rows).work for rows in (trained, idle, trained + idle)]
     # The slowest rank sets the pace.
     with_gradient, without, together = all_reduce_max(sizes) if policy.lockstep else sizes
-    apart = _TRAINING_COST * with_gradient + without + policy.call_cost * policy.ranks_per_call
-    return apart < _TRAINING_COST * together * (1 - _LOCKSTEP_SAVING * policy.lockstep)
+    apart = TRAINING_COST * with_gradient + without + policy.call_cost * policy.ranks_per_call
+    return apart < TRAINING_COST * together * (1 - _LOCKSTEP_SAVING * policy.lockstep)
 
 
 def _row_by_row(rows: list[Row], policy: Policy) -> list[Call]:
@@ -211,26 +245,24 @@ def regrouping_pays(
     """Whether `by_prompt` saves work. It can add padding, since TRL gives a micro-batch rows of similar length."""
 
     def work(order: Sequence[Row]) -> int:
-        spans = (span for span, _ in chunks(split(order, batch_size), policy, budget, list))
-        made = [
-            call
-            for span in spans
-            for call in calls(order[span.start * batch_size : span.stop * batch_size], policy, list)
-        ]
-        arithmetic = sum((_TRAINING_COST if call.gradient else 1) * _Size(policy, call.rows).work for call in made)
+        merged = rows_of(chunks(split(order, batch_size), policy, budget, list), order, batch_size)
+        made = [call for each in merged for call in calls(each, policy, list)]
+        arithmetic = sum((TRAINING_COST if call.gradient else 1) * Size(policy, call.rows).work for call in made)
         return int(arithmetic + len(made) * policy.call_cost)
 
     # A vision tower's work is not known, and is taken to outweigh the padding.
-    may_lose = (policy.has_rows or policy.layout == "padded") and not policy.shares_pictures
+    may_lose = policy.pads and not policy.shares_pictures
     regrouped, as_it_is = all_reduce_max([work(by_prompt(rows)), work(rows)] if may_lose else [0, 0])
     return regrouped <= as_it_is
 
 
 def prompt_runs(rows: Sequence[Row], batch_size: int, chunks: Sequence[Chunk]) -> int:
     """How often a prompt runs, if it does once in each chunk that has it."""
-    return sum(
-        len({row.prompt for row in rows[span.start * batch_size : span.stop * batch_size]}) for span, _ in chunks
-    )
+    return sum(len({row.prompt for row in each}) for each in rows_of(chunks, rows, batch_size))
+
+
+def rows_of(chunks: Sequence[Chunk], rows: Sequence[Row], batch_size: int) -> list[Sequence[Row]]:
+    return [rows[span.start * batch_size : span.stop * batch_size] for span, _ in chunks]
 
 
 def split(rows: Sequence[Row], batch_size: int) -> list[Sequence[Row]]:

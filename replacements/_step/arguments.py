@@ -28,6 +28,13 @@ class Arguments(NamedTuple):
         ids, mask = (torch.cat([inputs[f"prompt_{it}"], inputs[f"completion_{it}"]], 1) for it in ("ids", "mask"))
         return cls(model, ids, mask, inputs["completion_ids"].size(1), batch_size, optional)
 
+    def as_fields(self) -> Inputs:
+        """The inverse of `of`."""
+        fields = {name: value for name, value in self.optional.items() if value is not None}
+        for name, values in (("ids", self.input_ids), ("mask", self.attention_mask)):
+            fields[f"prompt_{name}"], fields[f"completion_{name}"] = values.tensor_split([-self.completion_width], 1)
+        return fields
+
     def for_rows(self, inputs: Inputs) -> "Arguments":
         """The same call, for other rows."""
         given = {name: value for name, value in self.optional.items() if value is not None}

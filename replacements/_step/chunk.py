@@ -25,6 +25,8 @@ class RunningChunk:
     needs_backward: bool
     plan: Plan | None = None
     """For its call with a gradient, if that is known to be the one that the whole step was planned for."""
+    hosted_rows: int | None = None
+    """Set if balancing has brought the rows here. The others are fillers, which do not run."""
     running: Inputs = field(default_factory=dict)
     """The micro-batch whose loss is running."""
     returned: list[Returned] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """Moves rows between the micro-batches of one optimizer step, without moving any logged metric."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from replacements._model.swap import swapped
-from replacements._scoring.extras import IMAGE_TENSORS, images_by_row
-from replacements._scoring.sampling_masks import SAMPLING_MASK
+from replacements._scoring.extras import IMAGE_TENSORS, take
+from replacements._scoring.sampling_masks import padding_of
 from replacements._step.chunk import Returned
 from replacements._step.protocol import Inputs, Trainer
 from replacements._step_aside import StepAside
@@ -54,24 +54,12 @@ def _joined(name: str, parts: list[Any], size: int) -> Any:
     if len({part.shape[2:] for part in parts}) > 1:
         raise StepAside(f"the batch's {name} has another shape in each micro-batch")
     if len({part.shape for part in parts}) > 1:  # TRL trims each micro-batch to its own longest completion.
-        width, filler = max(part.size(1) for part in parts), -1 if name == SAMPLING_MASK else 0
+        width, filler = max(part.size(1) for part in parts), padding_of(name)
         parts = [
             nn.functional.pad(part, (0, 0) * (part.ndim - 2) + (0, width - part.size(1)), value=filler)
             for part in parts
         ]
     return torch.cat(parts)
-
-
-def take(batch: Inputs, rows: slice | list[int]) -> Inputs:
-    def rows_of(values: Any) -> Any:
-        if isinstance(values, list) and isinstance(rows, list):
-            return [values[row] for row in rows]
-        return values if values is None or (isinstance(values, Tensor) and values.ndim == 0) else values[rows]
-
-    count = len(batch["prompt_ids"])
-    numbers = rows if isinstance(rows, list) else list(range(count))[rows]
-    images = {name: ragged.of_rows(numbers) for name, ragged in images_by_row(batch, count).items()}
-    return {name: values if name in IMAGE_TENSORS else rows_of(values) for name, values in batch.items()} | images
 
 
 def with_what_has_changed(trainer: Trainer, waiting: list[MicroBatch]) -> list[MicroBatch]:
@@ -97,6 +85,12 @@ def as_in_micro_step(trainer: Trainer, attributes: dict[str, Any], ends_step: bo
         accelerator.sync_gradients = before
 
 
+def rearranged(returned: list[Returned], rearrange: Callable[[tuple[Any, ...]], list[Any]]) -> list[Returned]:
+    """`rearrange` gets one result of one call, for all the micro-batches, and gives it for the new ones."""
+    calls = [zip(*map(rearrange, zip(*call, strict=True)), strict=True) for call in zip(*returned, strict=True)]
+    return [list(each) for each in zip(*calls, strict=True)]
+
+
 def in_trls_order(returned: list[Returned], order: list[int] | None, originals: list[MicroBatch]) -> list[Returned]:
     """`returned` is what the logprob method gave each regrouped micro-batch, and `order` their rows' numbers."""
     if order is not None:
@@ -109,8 +103,7 @@ def in_trls_order(returned: list[Returned], order: list[int] | None, originals: 
                 return list(torch.stack(parts)[back])
             return list(torch.cat(parts)[back].split(size))
 
-        calls = [zip(*map(sorted_back, zip(*call, strict=True)), strict=True) for call in zip(*returned, strict=True)]
-        returned = [list(each) for each in zip(*calls, strict=True)]
+        returned = rearranged(returned, sorted_back)
     widths = (each.inputs["completion_ids"].size(1) for each in originals)
     return [
         [tuple(it if it is None or it.ndim == 0 else it[:, :width] for it in call) for call in scores]

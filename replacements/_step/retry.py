@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from replacements._model.random_streams import RandomStreams
 from replacements._ops.out_of_memory import is_out_of_memory
 from replacements._scoring.extras import IMAGE_TENSORS
+from replacements._scoring.ladder import Limits
 from replacements._scoring.schedule import Budget, Chunk
 from replacements._step.protocol import Inputs, Trainer
 from replacements._step.savings import train_metrics
@@ -26,37 +27,49 @@ def can_redo(trainer: Trainer) -> bool:
 
 
 class Ceiling:
-    """Caps one trainer's budget, and halves the cap whenever a merged call runs out of memory."""
+    """Caps what one trainer spends on speed. Whenever memory runs out, it lowers what buys the least."""
 
     def __init__(self) -> None:
         self.tokens = math.inf
+        self.limits = Limits()
+        self._has_warned = False
 
     def applied(self, budget: Budget) -> Budget:
         return budget._replace(tokens=min(budget.tokens, self.tokens))
 
-    def attempt(self, run: Callable[[], _Result], chunks: list[Chunk], *, can_redo: bool) -> _Result | None:
+    def attempt(self, run: Callable[[], _Result], chunks: Sequence[Chunk], *, can_redo: bool) -> _Result | None:
         """What `run` returns, or None if it has to be planned and run again, under the lowered ceiling."""
-        merged = max((chunk.tokens for chunk in chunks if len(chunk.micro_batches) > 1), default=None)
+        self.limits.largest = None
         try:
             return run()
         except (MemoryError, RuntimeError) as error:
-            if merged is None or not is_out_of_memory(error):
+            if not is_out_of_memory(error) or (lowered := self._lower(chunks)) is None:
                 raise
-            lower = max(merged // 2, 1)
+            call, setting = lowered
             if not can_redo:
-                raise torch.OutOfMemoryError(
-                    f"{error}\ngrpo-patcher had merged micro-batches into model calls of up to {merged} tokens. Set "
-                    f"PATCHER_MAX_TOKENS={lower} or lower on every rank. At 1, nothing is merged."
-                ) from error
-        if self.tokens == math.inf:
+                advice = f"grpo-patcher had made {call}. Set {setting} or lower on every rank."
+                raise torch.OutOfMemoryError(f"{error}\n{advice} PATCHER_MAX_MEMORY_MB=0 takes the least.") from error
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(
-                f"grpo-patcher: a merged model call of up to {merged} tokens ran out of memory. Its work is redone in "
-                f"smaller calls, and nothing is lost. PATCHER_MAX_TOKENS={lower} would start with those.",
+                f"grpo-patcher: {call} ran out of memory. Its work is redone with less, and nothing is lost. "
+                f"{setting} would start with that.",
                 stacklevel=2,
             )
-        self.tokens = lower
         gc.collect()  # The traceback held the failed call's activations.
         return None
+
+    def _lower(self, chunks: Sequence[Chunk]) -> tuple[str, str] | None:
+        """The call that failed, in words, and a setting that would have spared it. None if nothing is left to lower."""
+        if self.limits.spend_less():
+            return (
+                "a model call that kept its activations",
+                f"PATCHER_MAX_MEMORY_MB={math.ceil(self.limits.spare / 2**20)}",
+            )
+        if merged := max((chunk.tokens for chunk in chunks if len(chunk.micro_batches) > 1), default=0):
+            self.tokens = max(merged // 2, 1)
+            return f"a merged model call of up to {merged} tokens", f"PATCHER_MAX_TOKENS={self.tokens}"
+        return ("a model call as large as TRL's own", "PATCHER_MAX_MEMORY_MB=0") if self.limits.go_lower() else None
 
 
 class Snapshot:

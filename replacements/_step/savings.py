@@ -1,6 +1,6 @@
 """Counts the work that training did and did not do, and logs it beside TRL's metrics.
 
-Each process counts its own batches. Nothing here talks to another.
+Each rank counts its own. The ranks add up their counts at the end of each optimizer step.
 """
 
 from collections import Counter
@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from patcher import _flags
+from replacements._distributed.agreement import all_gather
+from replacements._scoring.schedule import TRAINING_COST
 from replacements._step.protocol import Trainer
 
 TOKENS_SAVED, BACKWARD_PASSES_SAVED = "patcher/tokens_saved", "patcher/backward_passes_saved"
-MODEL_CALLS = "patcher/model_calls"
+MODEL_CALLS, IMBALANCE = "patcher/model_calls", "patcher/imbalance"
 
 
 def train_metrics(trainer: Trainer) -> dict[str, list[float]]:
@@ -26,7 +28,10 @@ class Savings:
         """The work of the running micro-step. Outside one, nothing is counted."""
         self.total = Counter[str]()
         """The work of all training steps."""
+        self.ranks = 1
         self._unlogged = Counter[str]()
+        self._unreported = Counter[str]()
+        """What the other ranks have not been told yet."""
 
     def count(self, **amounts: int) -> None:
         if (tally := self.tally) is not None:
@@ -40,6 +45,12 @@ class Savings:
             self.tally.update(tally)
 
     @contextmanager
+    def disregarding(self, *names: str) -> Iterator[None]:
+        before = {name: (self.tally or Counter())[name] for name in names}
+        yield
+        self.go_back_to(dict(self.tally or {}) | before)
+
+    @contextmanager
     def in_micro_step(self, trainer: Trainer) -> Iterator[None]:
         """Every release's `log` hands on what is in `_metrics`, and then empties it."""
         outer, tally = self.tally, Counter[str]()
@@ -51,15 +62,38 @@ class Savings:
             self.count(steps=trainer.accelerator.sync_gradients)
         finally:
             self.tally = outer
-        for name, amount in tally.items():
-            self.total[name] += amount
-            self._unlogged[name] += amount
+        self._unreported.update(tally)
+        self._add(trainer, tally)
+
+    def add_other_ranks(self, trainer: Trainer) -> None:
+        """A collective call, at the end of an optimizer step."""
+        own, self._unreported = self._unreported, Counter[str]()
+        tallies = all_gather(own)
+        self.ranks = len(tallies)
+        if self.ranks > 1:
+            works = [each["tokens"] + (TRAINING_COST - 1) * each["with_gradient"] for each in tallies]
+            others = Counter(work=sum(works), slowest_work=max(works) * self.ranks)
+            for each in tallies:
+                others.update(each)
+            others.subtract(own)
+            self._add(trainer, others)
+
+    @property
+    def imbalance(self) -> float:
+        """The work of each step's busiest rank, against the mean."""
+        return _imbalance(self.total)
+
+    def _add(self, trainer: Trainer, work: Counter[str]) -> None:
+        self.total.update(work)
+        self._unlogged.update(work)
         tally = self._unlogged
         if not _flags.current().leave_trl_untouched:
             metrics = train_metrics(trainer)
             metrics[TOKENS_SAVED] = [(tally["stock_tokens"] - tally["tokens"]) / max(tally["stock_tokens"], 1)]
             metrics[BACKWARD_PASSES_SAVED] = [tally["skipped"] / max(tally["rows"], 1)]
             metrics[MODEL_CALLS] = [tally["calls"] / max(tally["steps"], 1)]
+            if self.ranks > 1:
+                metrics[IMBALANCE] = [_imbalance(tally)]
 
     def by_feature(self, *, beside_a_fused_head: bool) -> dict[str, str]:
         """What each feature has saved in all training steps so far. Empty for one that has saved nothing."""
@@ -72,6 +106,7 @@ class Savings:
             return words.format(f"{total[name]:,}") if total[name] > 0 else ""
 
         padding = total["stock_tokens"] - total["tokens"] - total["shared"] - total["not_generated"]
+        waiting = total["time_saved"] / max(total["time_at_home"], 1)
         return {
             "head": amount(
                 "scored", f"{'passes over the' if beside_a_fused_head else 'the full'} logits of {{}} tokens"
@@ -82,5 +117,14 @@ class Savings:
             "skipping": amount("skipped", f"the backward pass of {{}} of {total['rows']:,} rows"),
             "batching": amount("gathered", "{} runs of a prompt"),
             "merging": amount("merged", "{} model calls"),
+            "activations": amount("kept", f"the recomputation of {{}} of {total['layers']:,} layers")
+            or amount("attention", "the recomputation of attention in {} calls")
+            or amount("tiled", "memory in {} calls"),
+            "fusion": amount("compiled", "operators in {} calls of a layer or an MLP"),
+            "balancing": f"an estimated {waiting:.0%} of the time in the model" * bool(waiting),
             "generation": tokens(total["not_generated"]) or amount("lighter", "operators in {} calls of generate"),
         }
+
+
+def _imbalance(work: Counter[str]) -> float:
+    return work["slowest_work"] / work["work"] if work["work"] else 1.0

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from replacements._layouts.towers import PictureMemory
 from replacements._step.history import History
-from replacements._step.merging import Merger, Rules
+from replacements._step.merging import Merger
 from replacements._step.parameter_watch import ParameterWatch
 from replacements._step.protocol import Inputs, Trainer
 from replacements._step.regrouping import MicroBatch
+from replacements._step.rules import Rules
 
 
 class Step:
@@ -23,6 +24,8 @@ class Step:
         """The micro-steps that are left, the running one included."""
         self.may_wait: bool | None = None
         """Whether a micro-batch may wait for later ones. The first micro-step decides."""
+        self.may_balance = False
+        """Alike on all ranks. The first micro-step decides."""
         self.is_under_way = False
         """A micro-step has run, and the optimizer has not stepped yet."""
         self.owed_loss = owed_loss

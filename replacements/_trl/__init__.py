@@ -9,6 +9,7 @@ from typing import Any
 from replacements._trl.registration import register as register
 
 _RUNTIME = {
+    "balancing": ("joint_pass",),
     "entry": ("score",),
     "generation": ("generate", "rolling_out"),
     "generation_batch": ("keeps_old_logprobs", "scored_in_parts", "served_ahead", "train_dataloader"),

@@ -1,15 +1,16 @@
-"""`PATCHER_COMPILE`: forecasts a run's decode steps from those so far, and has all ranks begin to compile together."""
+"""`PATCHER_COMPILE`: forecasts what compiling would save a run, in decode steps, and has all ranks begin together."""
 
 import math
 from dataclasses import dataclass, field
 
-from patcher import _flags
+from patcher import _flags, _status
 from replacements._distributed.agreement import all_reduce_max
-from replacements._generation.compiling import Compilation, repays
+from replacements._model.compiling import Compilation, repays
 from replacements._step.protocol import Trainer
 
 _SURVEY_STEPS = 4  # What finding each layer's kind costs a `generate`, in the savings of decode steps.
-_TOO_SHORT = "the run is not known to be long enough to repay compiling"
+# What a compiled layer saves a training pass, in the same unit: on launching, and on as long a time of arithmetic.
+_SAVING_OF_A_CALL, _SAVING_OF_ARITHMETIC = 3, 1
 
 
 @dataclass
@@ -30,6 +31,12 @@ class CompilePolicy:
             self._decode_steps += decode_steps - _SURVEY_STEPS
             self._layers = layers
 
+    def count_scoring(self, arithmetic: float, layers: int, has_gradient: bool) -> None:
+        """One pass that could have run compiled. `arithmetic` is its tokens' time, in the host's times for a call."""
+        saving = _SAVING_OF_A_CALL + _SAVING_OF_ARITHMETIC * arithmetic
+        self._decode_steps += round(saving if has_gradient else saving / 3)
+        self._layers = layers
+
     def decide(self, trainer: Trainer) -> bool:
         """Every rank calls this before a generation batch. True if compiling begins with it."""
         flag, state, was_on = _flags.current().compile, trainer.state, bool(self.compilation.expected_steps)
@@ -47,4 +54,4 @@ class CompilePolicy:
     def why_not(self) -> str | None:
         if self.compilation.expected_steps:
             return None
-        return "PATCHER_COMPILE=0 is set" if _flags.current().compile == "0" else _TOO_SHORT
+        return "PATCHER_COMPILE=0 is set" if _flags.current().compile == "0" else _status.TOO_SHORT

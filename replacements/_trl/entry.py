@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from patcher import _flags, _status
 from replacements._distributed.ulysses import gathered
-from replacements._scoring import features, schedule
+from replacements._scoring import schedule
 from replacements._scoring.execute import execute
 from replacements._scoring.invariance import require_invariance
 from replacements._scoring.request import Request, Scored
+from replacements._scoring.schedule import Budget
+from replacements._step import retry
 from replacements._step.arguments import ROUTER_LOSS, Arguments
-from replacements._step.budget import merged_without_gradient, merging_budget
+from replacements._step.budget import merging_budget, without_gradient
 from replacements._step.protocol import Inputs, Trainer
 from replacements._step_aside import StepAside
-from replacements._trl import release, sequence_parallel
+from replacements._trl import balancing, planning, release, sequence_parallel
 from replacements._trl.requests import inputs_of_the_loss, make_request
 from replacements._trl.scores import Scores, as_trl_returns, make_scores
 from replacements._trl.scoring_check import require_same_scoring
@@ -46,25 +48,27 @@ def score(
     under the accelerator's autocast, and whether its entropy is differentiable.
     """
     state = state_of(trainer)
-    merger, savings = state.merger, state.history.savings
+    passes, savings = state.passes, state.history.savings
     if state.observed.is_comparing:
         return None
-    if merger and merger.replayed is not None:
-        return make_scores(trainer, merger.replayed.pop(0), attention_mask, logits_to_keep)
+    if passes and passes.replayed is not None:
+        return make_scores(trainer, passes.replayed.pop(0), attention_mask, logits_to_keep)
     savings.count(stock_tokens=input_ids.numel(), rows=len(input_ids) * torch.is_grad_enabled())
     size = max(min(batch_size or len(input_ids), len(input_ids)), 1)
     bonus = entropy_gradient and getattr(trainer, "_entropy_bonus_enabled", False)
     settings = _without_defaults(trainer, optional), temperature, bonus, torch.is_grad_enabled()
     asked = Arguments(model, input_ids, attention_mask, logits_to_keep, size, *settings)
     precision = trainer.accelerator.autocast() if autocast else nullcontext()
-    with _status.recording(state.history.run), merger.unwatched() if merger else nullcontext(), precision:
+    with _status.recording(state.history.run), passes.unwatched() if passes else nullcontext(), precision:
         try:
             if release.SCORING in release.release_of(trainer).unknown:
                 entropy_gradient = require_same_scoring(trainer, asked, compute_entropy).entropy_gradient
             run = _served(trainer, asked)
         except StepAside as reason:
+            balancing.decline(trainer, str(reason))
             _status.leave_to_trl(str(reason))
-            savings.count(tokens=input_ids.numel(), calls=-(-len(input_ids) // size))
+            savings.count(tokens=input_ids.numel(), with_gradient=input_ids.numel() * asked.gradient)
+            savings.count(calls=-(-len(input_ids) // size))
             return None
         scored = run()
     savings.count(**scored.work)
@@ -86,38 +90,45 @@ def _defaults(method: Callable[..., Any]) -> dict[str, Any]:
 
 def _served(trainer: Trainer, asked: Arguments) -> Callable[[], Scored]:
     """Every decision is made here, so nothing has run if one of them is to step aside."""
-    merger = state_of(trainer).merger
-    if merger and merger.chunk and merger.chunk.merged is not None:
-        if run := merger.chunk.serve(asked, functools.partial(_prepared, trainer, merged=True)):
+    passes = state_of(trainer).passes
+    if passes and passes.chunk and passes.chunk.merged is not None:
+        if run := passes.chunk.serve(asked, functools.partial(_prepared, trainer, merged=True)):
             return run
         if asked.gradient:
-            merger.note("makes model calls of its own")
+            passes.note("makes model calls of its own")
     return _prepared(trainer, asked, inputs_of_the_loss(trainer, len(asked.input_ids)), merged=False)
 
 
 def _prepared(trainer: Trainer, asked: Arguments, loss_inputs: Inputs | str, *, merged: bool) -> Callable[[], Scored]:
-    merger = state_of(trainer).merger
-    if merger and merger.chunk and (plan := merger.chunk.plan) and asked.gradient:
+    state = state_of(trainer)
+    if state.chunk and (plan := state.chunk.plan) and asked.gradient:
         request = make_request(trainer, asked, "the plan has found the idle rows")
         return lambda: execute(request, plan, [plan.rows])
     request = make_request(trainer, asked, loss_inputs)
     group = sequence_parallel.group_of_call(trainer, request)
     request = request._replace(group=group)
-    if group is not None and merger is None:
+    if group is not None and state.merger is None:
         # Each rank has a batch of its own, and the group works through them one after another.
         batches = gathered(request.batch, group, asked.input_ids.device)
-        runs = [_planned(trainer, request._replace(batch=batch), merged) for batch in batches]
+        runs = [_planned(trainer, asked, request._replace(batch=batch), merged) for batch in batches]
         return lambda: [run() for run in runs][group.rank()]
-    return _planned(trainer, request, merged)
+    return _planned(trainer, asked, request, merged)
 
 
-def _planned(trainer: Trainer, request: Request, merged: bool) -> Callable[[], Scored]:
-    plan = features.make_plan(request)
+def _planned(trainer: Trainer, asked: Arguments, request: Request, merged: bool) -> Callable[[], Scored]:
+    state, plan = state_of(trainer), planning.make_plan(trainer, request)
+    if merged and state.chunk and state.chunk.hosted_rows is not None:
+        # Without rows one filler runs, so that its pictures reach the vision tower.
+        plan = plan._replace(rows=plan.rows[: max(state.chunk.hosted_rows, 1)])
     if _flags.current().batch_invariant:
         require_invariance(request, plan)
-    micro_batches = [plan.rows] if merged else schedule.split(plan.rows, request.batch.batch_size)
-    if len(micro_batches) > 1 and not plan.policy.gradient:
+    if merged or plan.policy.gradient:
+        micro_batches = [plan.rows] if merged else schedule.split(plan.rows, request.batch.batch_size)
+        return lambda: execute(request, plan, micro_batches)
+    budget, ceiling = Budget(tokens=1), state.history.ceiling
+    if len(plan.rows) > request.batch.batch_size:
         with suppress(StepAside):
-            budget, ceiling = merging_budget(trainer, request, plan), state_of(trainer).history.ceiling
-            return lambda: merged_without_gradient(request, plan, budget, ceiling)
-    return lambda: execute(request, plan, micro_batches)
+            budget = merging_budget(trainer, request, plan, ceiling, can_redo=retry.can_redo(trainer))
+    if state.owes_an_offer and (elsewhere := balancing.shared_out(trainer, asked, request, plan, budget)):
+        return elsewhere
+    return lambda: without_gradient(request, plan, budget, ceiling)

@@ -14,16 +14,15 @@ from replacements._distributed.engine import engine_of
 from replacements._generation import generate as generation
 from replacements._generation.generate import FEATURE, Choice, Rollout
 from replacements._generation.parts import Part
-from replacements._generation.sampling import require_no_code_between_tokens
+from replacements._generation.sampling import is_the_libraries, require_no_code_between_tokens
 from replacements._model.costs import size_of
-from replacements._model.origin import users_part
 from replacements._model.swap import swapped
 from replacements._model.weights import Weights
 from replacements._scoring.features import require_enabled
 from replacements._step.protocol import Trainer
 from replacements._step_aside import StepAside, require, why_not
-from replacements._trl import loop, release
-from replacements._trl.state import state_of
+from replacements._trl import release
+from replacements._trl.state import speaks, state_of
 
 _TEXT = {"input_ids", "attention_mask", "generation_config", "disable_compile", "token_type_ids", "mm_token_type_ids"}
 
@@ -76,7 +75,7 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
     except StepAside as reason:
         _status.report_off(str(reason), FEATURE)
         sequences = call()
-        if users_part(model.generate) is None:  # Another function may not have run the model at all.
+        if is_the_libraries(model.generate):  # Another function may not have run the model at all.
             _count(trainer, sequences, 0)
         return sequences
 
@@ -86,7 +85,7 @@ def _generate(trainer: Trainer, model: Any, rollout: Rollout, args: Any, kwargs:
             choice = choice.without(part, between_tokens)
     pictures, policy = state.pictures or rollout.pictures, state.compile_policy
     rollout.memory.compilation, rollout.memory.usual_steps = policy.compilation, policy.usual_steps
-    policy.compilation.say = _announcements.say if loop.speaks(trainer) else None
+    policy.compilation.say = _announcements.say if speaks(trainer) else None
     if (can_compile := Part.COMPILE in choice.parts) and (too_early := policy.why_not()):
         choice = choice.without(Part.COMPILE, too_early)
     sequences, saved, steps = generation.run(call, choice, tokens.device, rollout.memory, pictures, rollout.report)
@@ -103,6 +102,8 @@ def _choice(trainer: Trainer, model: nn.Module, device: torch.device, rollout: R
         unwanted |= set() if getattr(trainer, "tools", None) and state_of(trainer).rollout else {Part.TURNS}
         inspector = state_of(trainer).inspector
         rollout.choice = generation.choose(inspector, model, device, frozenset(set(Part) - unwanted))
+        for part in rollout.choice.parts & {Part.GRAPHS, Part.TURNS} if _flags.current().max_memory == 0 else ():
+            rollout.choice = rollout.choice.without(part, "PATCHER_MAX_MEMORY_MB=0 is set")
     if Part.TURNS in rollout.choice.parts and (rollout.weights is None or not rollout.weights.is_current()):
         rollout.memory.kept.clear()
         rollout.weights = Weights(rollout.choice.inspected)

@@ -1,6 +1,7 @@
 """What happens around the methods of the training loop. Each function is handed the method of its name."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -8,19 +9,20 @@ from torch import Tensor
 from patcher import _announcements, _flags, _status
 from patcher._stack import with_stack_room
 from replacements._distributed.agreement import is_single_process
+from replacements._model.modules import walking_quickly
 from replacements._model.swap import swapped
 from replacements._step.protocol import Trainer
 from replacements._step.step import Step
 from replacements._trl import overrides, release, sequence_parallel
 from replacements._trl.micro_steps import around_micro_step
 from replacements._trl.release import release_of
-from replacements._trl.state import state_of
+from replacements._trl.state import speaks, state_of
 
 
 def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     state = state_of(trainer)
     run = state.history.run
-    with _status.recording(run), swapped("step", [(state, Step(trainer, state.history, 0))]):
+    with _status.recording(run), swapped("step", [(state, Step(trainer, state.history, 0))]), _cheap_switches():
         interrupted = False
         try:
             result = with_stack_room(method, *args, **kwargs)
@@ -31,8 +33,9 @@ def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs:
             if is_single_process() and not interrupted:  # Other ranks may not have stopped here.
                 _close_step(trainer)
             state.inspector.hold_only()
+            state.fusion.forget()
     if run.steps and speaks(trainer):
-        _announcements.say(_announcements.summary(run.status(""), run.steps))
+        _announcements.say(_announcements.summary(run))
     return result
 
 
@@ -44,6 +47,9 @@ def get_batch_samples(trainer: Trainer, method: Callable[..., Any], /, *args: An
         state.step = Step(trainer, state.history, len(result[0]), owed_loss)
         state.history.run.begin_step()
         state.inspector.hold_only(trainer.model, trainer.ref_model)
+        # An old-policy pass and the training passes that are compared with it must run the same way.
+        if "fusion" not in _flags.current().disable and release.begins_generation_batch(trainer):
+            state.fusion_policy.decide(trainer)
     return result
 
 
@@ -71,9 +77,11 @@ def evaluation_loop(trainer: Trainer, method: Callable[..., Any], /, *args: Any,
         return with_stack_room(method, *args, **kwargs)
 
 
-def speaks(trainer: Trainer) -> bool:
-    is_silenced = trainer.args.log_level in ("warning", "error", "critical") or _flags.current().leave_trl_untouched
-    return bool(trainer.accelerator.is_main_process) and not is_silenced
+def _cheap_switches() -> AbstractContextManager[None]:
+    """TRL switches checkpointing off and on twice for each generation batch, in six walks over all modules."""
+    from transformers import PreTrainedModel
+
+    return nullcontext() if "activations" in _flags.current().disable else walking_quickly(PreTrainedModel)
 
 
 def _end_step(trainer: Trainer, step: Step) -> None:
@@ -86,6 +94,8 @@ def _end_step(trainer: Trainer, step: Step) -> None:
         reason = release.rival(trainer) or "the loss does not ask TRL for its scores"
         _status.report_off(reason, *_flags.SCORING_FEATURES)
     run.end_step()
+    savings.add_other_ranks(trainer)
+    run.ranks, run.imbalance = savings.ranks, savings.imbalance
     saved = savings.by_feature(beside_a_fused_head=release_of(trainer).within(">=1.15"))
     run.saved = {name: words for name, words in saved.items() if run.has_been_on(name)}
     if speaks(trainer):

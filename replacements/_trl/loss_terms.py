@@ -4,7 +4,7 @@ from torch import Tensor
 
 from patcher import _flags
 from replacements._step.protocol import Inputs, Trainer
-from replacements._step_aside import StepAside, require, step_aside_if, unless_trusted
+from replacements._step_aside import StepAside, require, step_aside_if, unless_trusted, why_not
 from replacements._trl.overrides import unknown_loss, users_caller
 from replacements._trl.release import loss_counts_padding, loss_type, release_of, uses_tool_mask
 from replacements._trl.state import state_of
@@ -47,6 +47,15 @@ def require_free_grouping(trainer: Trainer, batch_size: int) -> None:
         raise StepAside(f"{term} is a mean over each micro-batch")
     if loss_type(trainer) in _MEANS_OVER_THE_MICRO_BATCH:
         raise StepAside(f"the loss {loss_type(trainer)} is a mean over each micro-batch")
+
+
+def rows_that_stay_together(trainer: Trainer, batch_size: int) -> int:
+    """A row, or a micro-batch. Raises StepAside if the update may depend on the rank that trains them."""
+    if unknown := unknown_loss(trainer):
+        raise StepAside(f"{unknown}, which runs on its own rank")
+    _require_known_type(trainer)
+    require(getattr(trainer, "top_entropy_quantile", 1) >= 1, "the entropy quantile is taken across ranks")
+    return batch_size if why_not(lambda: require_free_grouping(trainer, batch_size)) else 1
 
 
 def scores_padding(trainer: Trainer) -> bool:

@@ -12,22 +12,23 @@ from torch import Tensor, nn
 from patcher import _flags, _status
 from replacements._distributed.agreement import agreed_by_all, is_single_process
 from replacements._distributed.sharding import have_gradient_hooks
-from replacements._model.structure import Structure
+from replacements._model.modules import Modules
 from replacements._model.swap import swapped
 from replacements._probes.inspector import require_known_code
-from replacements._step.merging import Rules, report_both_off
 from replacements._step.parameter_watch import ParameterWatch
 from replacements._step.protocol import Inputs, Trainer
 from replacements._step.regrouping import as_in_micro_step
+from replacements._step.rules import Rules, report_not_rearranged
 from replacements._step.step import Step
 from replacements._step_aside import StepAside, require, step_aside_if, unless_trusted, why_not
-from replacements._trl import loss_terms, overrides, release, requests, sequence_parallel
+from replacements._trl import balancing, loss_terms, overrides, release, requests, sequence_parallel
 from replacements._trl.bytecode import mentions_of
 from replacements._trl.overrides import LOOP_METHODS, is_defined_in, overridden, why_untested
 from replacements._trl.state import state_of
 
 # Reading these of a parameter shows nothing that a backward pass changes.
 _DESCRIPTIONS = {"device", "dtype", "ndim", "numel", "requires_grad", "shape", "size", "__hash__"}
+_OUTSIDE = "the micro-step ran outside the trainer's own loop"
 _BLIND_TO_GRADIENTS = "that uses no gradient, and nothing that the loss returns or logs"
 
 
@@ -37,16 +38,18 @@ def micro_step(
     """A micro-step that waits gives a loss of zero, and the last the sum."""
     state = state_of(trainer)
     if (step := state.step) is None or step.remaining < 1:
-        report_both_off("the micro-step ran outside the trainer's own loop")
+        report_not_rearranged(_OUTSIDE)
+        _status.report_off(_OUTSIDE, "balancing")
         step = Step(trainer, state.history, 1)
         step.may_wait = False
     run = functools.partial(training_step, model, inputs, *args, **kwargs)
     with swapped("step", [(state, step)]), step.watch.paused() if step.watch else nullcontext():
         if step.may_wait is None:
-            step.may_wait = _may_wait(trainer, model, step.remaining)
+            step.may_balance = balancing.may_balance(trainer)
+            step.may_wait = _may_wait(trainer, model, step)
         if step.may_wait or _flags.current().sequence_parallel > 1:
             items = args[0] if args else kwargs.get("num_items_in_batch")
-            loss = _wait_or_train(trainer, step, model, inputs, _rules(trainer, model, run, items))
+            loss = _wait_or_train(trainer, step, model, inputs, _rules(trainer, step, model, run, items))
         else:
             loss = _train_at_once(trainer, step, run)
     step.is_under_way = not trainer.accelerator.sync_gradients
@@ -79,11 +82,13 @@ def _wait_or_train(trainer: Trainer, step: Step, model: nn.Module, inputs: Any, 
     return step.train()
 
 
-def _rules(trainer: Trainer, model: nn.Module, run: Callable[[], Tensor], items: Any) -> Rules:
+def _rules(trainer: Trainer, step: Step, model: nn.Module, run: Callable[[], Tensor], items: Any) -> Rules:
     plan = functools.partial(requests.plan_for_the_loss, trainer, model)
     grouping = functools.partial(loss_terms.require_free_grouping, trainer)
     unknown, group = overrides.unknown_loss(trainer), sequence_parallel.group_if_asked_for(trainer)
-    return Rules(model, run, items, plan, grouping, unknown, group)
+    unobserved = functools.partial(_require_unobserved_gradients, trainer)
+    portability = functools.partial(balancing.portability, trainer) if step.may_balance else None
+    return Rules(model, run, items, plan, grouping, unobserved, portability, unknown, group)
 
 
 def _next_micro_step_continues(trainer: Trainer, prepared: Inputs) -> bool:
@@ -94,7 +99,7 @@ def _next_micro_step_continues(trainer: Trainer, prepared: Inputs) -> bool:
     return trainer.model.training and not any(prepared is each for each in last)
 
 
-def _may_wait(trainer: Trainer, model: nn.Module, micro_steps: int) -> bool:
+def _may_wait(trainer: Trainer, model: nn.Module, step: Step) -> bool:
     def check() -> None:
         require("head" not in disabled, _flags.needs("merging"))
         needs_only_scores = "that leaves the model and its gradients alone"
@@ -102,15 +107,16 @@ def _may_wait(trainer: Trainer, model: nn.Module, micro_steps: int) -> bool:
         step_aside_if(unless_trusted(overridden(trainer, *LOOP_METHODS), _BLIND_TO_GRADIENTS))
         step_aside_if(state.history.why_not_merged)
         _require_known_loop(trainer)
-        if micro_steps > 1:
+        if step.remaining > 1:
             structure = state.inspector.structure_of(model)
             require_known_code(structure)
-            _require_unobserved_gradients(trainer, structure)
+            _require_unobserved_gradients(trainer, structure.modules)
 
     disabled, state = _flags.current().disable, state_of(trainer)
-    reason = _status.SWITCHED_OFF if disabled >= {"batching", "merging"} else why_not(lambda: agreed_by_all(check))
-    if reason:
-        report_both_off(reason)
+    is_of_use = step.may_balance or not disabled >= {"batching", "merging"}
+    if reason := why_not(lambda: agreed_by_all(check)) if is_of_use else _status.SWITCHED_OFF:
+        report_not_rearranged(reason)
+        _status.report_off(reason, *["balancing"] * step.may_balance)
     return reason is None
 
 
@@ -128,10 +134,10 @@ def _require_known_loop(trainer: Trainer) -> None:
         raise StepAside("TRL 0.16 generates in every micro-step, and its loss is a mean over each micro-batch")
 
 
-def _require_unobserved_gradients(trainer: Trainer, structure: Structure) -> None:
+def _require_unobserved_gradients(trainer: Trainer, modules: Modules) -> None:
     """Raises StepAside if anything could see a gradient before the optimizer step has all of it."""
     accelerator = trainer.accelerator
-    require(not have_gradient_hooks(structure.modules.trained_parameters), loss_terms.GRADIENT_HOOKS)
+    require(not have_gradient_hooks(modules.trained_parameters), loss_terms.GRADIENT_HOOKS)
     require(is_defined_in(accelerator.backward, "accelerate.accelerator"), "the accelerator's backward was replaced")
     for callback in trainer.callback_handler.callbacks:
         if not is_defined_in(callback.on_substep_end, "transformers.trainer_callback"):
@@ -168,12 +174,12 @@ def around_micro_step(trainer: Trainer, step: Step, training_step: Callable[[], 
             step.may_wait = False
             history.why_not_merged = f"{untested}, which touches gradients or weights between micro-steps"
             history.run.retract("batching", "merging")
-            report_both_off(history.why_not_merged)
+            report_not_rearranged(history.why_not_merged)
 
     with ParameterWatch(before_use) as watch, swapped("watch", [(step, watch)]):
         loss = training_step()
     if trainer.accelerator.sync_gradients:  # It may have passed over the last micro-step.
         catch_up(ends_step=True)
     if step.may_wait is None:
-        report_both_off(f"{untested}, which does not hand on to transformers' in a way that we know")
+        report_not_rearranged(f"{untested}, which does not hand on to transformers' in a way that we know")
     return loss

@@ -11,8 +11,8 @@ from replacements._step.protocol import Trainer
 from replacements._step_aside import step_aside_if
 from replacements._trl.release import SCORING, release_of
 
-LOSS_METHODS: tuple[str, ...] = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
-LOSS_METHODS += ("_get_per_token_logps", "_full_logits_logps")
+LOGPROB_METHODS = ("_get_per_token_logps_and_entropies", "_get_per_token_logps", "_full_logits_logps")
+LOSS_METHODS: tuple[str, ...] = ("compute_loss", "_compute_loss", *LOGPROB_METHODS)
 LOSS_METHODS += ("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights", "get_sapo_token_loss")
 _INHERITED: tuple[str, ...] = ("training_step", "get_batch_samples", "_inner_training_loop", "_run_epoch")
 _INHERITED += ("compute_loss_context_manager", "autocast_smart_context_manager")

@@ -62,3 +62,9 @@ def rival(trainer: Trainer) -> str | None:
     switch = "use_liger_loss" if release.within("<0.25") else "use_liger_kernel"
     has_liger_loss = release.trainer == "GRPOTrainer" and release.within("<1.15")
     return "Liger's loss is switched on" if has_liger_loss and getattr(trainer, switch, False) else None
+
+
+def begins_generation_batch(trainer: Trainer) -> bool:
+    """Whether the next micro-step generates."""
+    micro_steps = getattr(trainer.args, "steps_per_generation", None) or trainer.args.gradient_accumulation_steps
+    return bool(getattr(trainer, "_step", 0) % (micro_steps * getattr(trainer, "num_iterations", 1)) == 0)

@@ -7,14 +7,14 @@ from torch import nn
 from patcher import _flags, _status
 from replacements._distributed.agreement import on_every_rank
 from replacements._layouts.towers import PictureMemory
-from replacements._scoring import extras, features
+from replacements._scoring import extras
 from replacements._scoring.plan import Plan
 from replacements._scoring.request import Batch, Request
 from replacements._scoring.sampling_masks import SAMPLING_MASK, checked_support
 from replacements._step.arguments import ROUTER_LOSS, Arguments
 from replacements._step.protocol import Inputs, Trainer
 from replacements._step_aside import StepAside, require
-from replacements._trl import loss_terms, overrides, release, sequence_parallel
+from replacements._trl import loss_terms, overrides, planning, release, sequence_parallel
 from replacements._trl.eligibility import inspect_for
 from replacements._trl.state import state_of
 
@@ -32,7 +32,6 @@ def make_request(trainer: Trainer, asked: Arguments, loss_inputs: Inputs | str) 
     support = checked_support(inspected, optional.get(SAMPLING_MASK), input_ids, asked.attention_mask, width)
     with_router_loss, invariant = bool(optional.get(ROUTER_LOSS)), _flags.current().batch_invariant
     multiple = 1 if invariant else getattr(trainer, "pad_to_multiple_of", None) or 1
-    chunk = state.merger.chunk if state.merger else None
     return Request(
         inspected,
         Batch(input_ids, asked.attention_mask, width, asked.batch_size, others, support, multiple),
@@ -42,7 +41,7 @@ def make_request(trainer: Trainer, asked: Arguments, loss_inputs: Inputs | str) 
         with_router_loss,
         idle=_idle_rows(trainer, loss_inputs) if asked.gradient else "no row has a gradient",
         on_idle_gradient=_on_idle_gradient(trainer),
-        needs_backward=chunk is None or chunk.needs_backward,
+        needs_backward=state.chunk is None or state.chunk.needs_backward,
         why_padding_counts=loss_terms.why_padding_counts(trainer),
         padding_pins_rows=release.loss_counts_padding(trainer),
         # Under batch invariance a row must take the same route in every pass, those without the router's loss too.
@@ -58,7 +57,7 @@ def plan_for_the_loss(trainer: Trainer, model: nn.Module, inputs: Inputs, batch_
     try:
         request = make_request(trainer, Arguments.of(model, inputs, batch_size, optional), inputs)
         request = request._replace(group=sequence_parallel.group_if_asked_for(trainer))
-        return request, features.make_plan(request)
+        return request, planning.make_plan(trainer, request)
     except StepAside:  # The scoring call will meet this reason again, and report it under `head`.
         raise StepAside(_flags.needs("merging")) from None
 
@@ -66,7 +65,7 @@ def plan_for_the_loss(trainer: Trainer, model: nn.Module, inputs: Inputs, batch_
 def inputs_of_the_loss(trainer: Trainer, rows: int) -> Inputs | str:
     """The micro-batch whose loss has asked for the scores, or the reason why there is none."""
     state, is_unknown = state_of(trainer), overrides.unknown_loss(trainer)
-    call, chunk = state.loss_call, state.merger.chunk if state.merger else None
+    call, chunk = state.loss_call, state.chunk
     if call is not None and call.return_outputs and not is_unknown:
         return "return_outputs hands the scores to the caller"
     inputs = call.inputs if call else None

@@ -86,8 +86,8 @@ def make_scores(trainer: Trainer, values: tuple[Any, ...], attention_mask: Tenso
     state = state_of(trainer)
     if state.loss_call is not None and state.loss_call.outputs is None:
         state.loss_call.outputs = values[0], scores.completion_mask
-    if state.merger and state.merger.chunk:
-        state.merger.chunk.returned[-1].append(tuple(None if each is None else each.detach() for each in values))
+    if state.chunk:
+        state.chunk.returned[-1].append(tuple(None if each is None else each.detach() for each in values))
     return scores
 
 

@@ -30,7 +30,6 @@ from replacements._scoring import extras, features
 from replacements._scoring.execute import execute
 from replacements._scoring.request import Request
 from replacements._scoring.sampling_masks import SAMPLING_MASK
-from replacements._step import regrouping
 from replacements._step.arguments import Arguments
 from replacements._step.protocol import Trainer
 from replacements._step.retry import Snapshot
@@ -96,7 +95,7 @@ def _cut(asked: Arguments, vocabulary: int) -> Arguments:
     rows = [by_length[0], by_length[-1]][: min(_ROWS, asked.batch_size)]
     excess = max(asked.completion_width - _MOST_LOGITS // (len(rows) * vocabulary), 0)
     by_row = {name: asked.optional.get(name) for name in (*extras.KNOWN, SAMPLING_MASK) if name in asked.optional}
-    taken = regrouping.take(by_row | {"prompt_ids": asked.input_ids, "mask": asked.attention_mask}, rows)
+    taken = extras.take(by_row | {"prompt_ids": asked.input_ids, "mask": asked.attention_mask}, rows)
     for name in ("prompt_ids", "mask", SAMPLING_MASK, *TOKEN_TYPES):
         if isinstance(values := taken.get(name), Tensor):
             taken[name] = values[:, : values.size(1) - excess]

@@ -24,7 +24,8 @@ def verify(forks, monkeypatch, capsys):
 
     def run(*arguments, release=NEW, fault=None, flags=None):
         def launch(who, job, folder):
-            variables = flags if who == "patched" else {"PATCHER_DISABLE": "1"}
+            # Compiling for training takes most of a minute for each model. A test of it passes its own flags.
+            variables = {"PATCHER_DISABLE": "fusion"} | (flags or {}) if who == "patched" else {"PATCHER_DISABLE": "1"}
             return forks(release, True, trial, who, job, folder, fault, flags=variables)
 
         monkeypatch.setattr(_cli.verify, "launch", launch)

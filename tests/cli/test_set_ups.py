@@ -114,7 +114,8 @@ def test_doctor_follows_a_config(doctor, saved_model, tmp_path):
     code, output = doctor("--config", tmp_path / "grpo.yaml", "--json")
     model = json.loads(output)["model"]
     off = {name: each["reason"] for name, each in model["features"].items() if not each["active"]}
-    assert (code, list(off), model["left_out"]) == (0, ["skipping", "generation"], ["use_vllm"])
+    assert (code, list(off), model["left_out"]) == (0, ["skipping", "fusion", "balancing", "generation"], ["use_vllm"])
+    assert "`verify` tries" in off["fusion"]
     assert ("KL penalty" in off["skipping"], "use_vllm" in off["generation"]) == (True, True)
 
 

@@ -43,7 +43,11 @@ def test_in_real_processes_it_survives_a_killed_stock_run_and_reports_everything
     assert "2 recorded groups of 4" in done.stdout
     assert features_on(done.stdout) == set(FEATURES) - {"skipping"}  # So few idle tokens do not pay for a call.
     assert 0 < float(re.search(r"gradient, relative +(\S+)", done.stdout)[1]) < 1e-4
-    assert re.search(r"time, without generation .*x the speed\npeak memory above idle +\d+ MB +\d+ MB", done.stdout)
+    assert re.search(r"time, without generation .*x the speed\ncompiling, once for a run +[\d.]+ s\n", done.stdout)
+    assert re.search(r"\npeak memory above idle +\d+ MB +\d+ MB", done.stdout)
+    assert re.search(
+        r"activations +on .*keeps all 2 layers.*\n +fusion +on .*2 layers and 2 MLPs compiled", done.stdout
+    )
     assert "\nMATCH: " in done.stdout
     assert "patched: step 2 of 2, micro-batch 4 of 4" in done.stderr
 
@@ -66,7 +70,7 @@ def test_it_matches_on_each_library_stack_with_dropout_in_the_model(verify, save
 
 def test_a_batch_with_no_row_to_skip_proves_nothing_about_skipping(verify, saved_model):
     code, output = verify(saved_model(), "--groups", "1")
-    assert (code, "what did not run: skipping, generation." in output) == (0, True), output
+    assert (code, "what did not run: skipping, fusion, balancing, generation." in output) == (0, True), output
 
 
 @pytest.mark.parametrize(("release", "options"), [(NEW, ["--set", "beta=0.1"]), (OLD, []), (OLDEST, [])])

@@ -30,7 +30,9 @@ _SECONDS_FOR_A_JOB = 60
 _LIBRARIES = (
     "datasets",
     "deepspeed",
+    "networkx",
     "peft",
+    "torch._inductor.compile_fx",
     "torch.distributed.fsdp",
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",
@@ -139,6 +141,8 @@ def _rank(engine, jobs, patched, rank, count, folder, sender):
             if patched:
                 importlib.import_module("patcher")
             trainer = importlib.import_module("trl.trainer.grpo_trainer").GRPOTrainer
+            if any(getattr(job.scenario, "trainer", None) == "trl.RLOO" for job in jobs.values()):
+                importlib.import_module("trl.trainer.rloo_trainer")
         assert hasattr(trainer, "_patcher_stock_methods") == patched
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
         for job in jobs.values():

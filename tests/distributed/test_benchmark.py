@@ -1,17 +1,38 @@
-import subprocess
 import sys
 
-from benchmarks import offline_model
-from tests.support.worker import environment
+from benchmarks.ranks import on_ranks
+from tests.distributed.launch import Job, launch
 
 
-def test_the_ddp_benchmark_compares_both_runs(tmp_path):
-    offline_model.save(tmp_path, "tiny", "cpu")
-    command = [sys.executable, "-m", "benchmarks.ddp", "--model", tmp_path, "--steps", "1"]
-    finished = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=280)
-    assert finished.returncode == 0, finished.stderr
-    stock, patched = ([cell.strip() for cell in line.split("|")[1:-1]] for line in finished.stdout.splitlines()[-2:])
-    assert (stock[0], patched[0]) == ("TRL", "grpo-patcher")
-    theirs, ours = ([int(count.replace(",", "")) for count in row[3].split(" and ")] for row in (stock, patched))
-    assert all(0 < fewer < more for fewer, more in zip(ours, theirs, strict=True))
-    assert 0 < float(patched[5]) < 1e-4
+def train_rank(arguments, engine):
+    from benchmarks import ddp
+
+    return ddp.train_rank(*arguments)
+
+
+def on_forked_ranks(function, who, setting, ranks):
+    """New processes would take longer to import their libraries than to train."""
+    return launch("ddp", {"job": Job((who, setting), function=train_rank)}, patched=who != "TRL", ranks=ranks)["job"]
+
+
+def test_the_ddp_benchmark_compares_its_three_runs(monkeypatch, capsys):
+    from benchmarks import ddp
+
+    monkeypatch.setattr(ddp, "on_ranks", on_forked_ranks)
+    monkeypatch.setattr(sys, "argv", ["ddp", "--workload", "uneven-tied", "--steps", "1"])
+    ddp.main()
+    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[0] for row in rows] == ["TRL", "PATCHER_DISABLE=balancing", "grpo-patcher"]
+    stock, at_home, balanced = (int(row[3].replace(",", "")) for row in rows)
+    assert 0 < balanced < at_home < stock
+    assert 0 < float(rows[2][5]) < 1e-4
+
+
+def rank_and_count():
+    import torch
+
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
+def test_its_own_ranks_meet():
+    assert on_ranks(rank_and_count) == [(0, 2), (1, 2)]

@@ -64,6 +64,11 @@ _VOUCHED_FOR = ("a change on one rank", "a probe fails midway", "a mixing adapte
 _ON_OLD_TRL = {"fsdp2": ["lora, tied", "nothing to train"], "zero3": ["reference model", "tied, batch 1"]}
 
 
+def _budgets_of(engine):
+    """Each loss has its turn under DDP, and under one of the other engines."""
+    return list(BUDGETS) if engine == "ddp" else list(BUDGETS)[JOINT.index(engine) :: len(JOINT)]
+
+
 @functools.cache
 def _launched(engine, release, patched):
     names = (
@@ -71,7 +76,7 @@ def _launched(engine, release, patched):
     )
     jobs = {name: Job(SCENARIOS[name], TRUSTED if name in _VOUCHED_FOR else {}) for name in names}
     if release == NEW:
-        jobs |= _FOR_ONE_ENGINE[engine] | BUDGETS
+        jobs |= _FOR_ONE_ENGINE[engine] | {name: BUDGETS[name] for name in _budgets_of(engine)}
         jobs |= {name: Job(arguments, function=train_on_pictures) for name, arguments in PICTURES.items()}
         if patched or engine == "ddp":  # Last: a refusal ends the ranks.
             jobs["batch invariant"] = Job(_INVARIANT, {"PATCHER_BATCH_INVARIANT": "1"})
@@ -149,8 +154,7 @@ def test_a_step_is_one_call_whose_prompts_run_once(engine):
         assert patched.tokens <= 0.35 * stock.tokens
 
 
-@pytest.mark.parametrize("name", BUDGETS)
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("engine", "name"), [(engine, name) for engine in ENGINES for name in _budgets_of(engine)])
 def test_budgets_that_cut_a_step_anywhere_on_ranks_whose_lengths_differ(engine, name):
     ranks = runs(engine, name)
     for patched, stock in ranks:

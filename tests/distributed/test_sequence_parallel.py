@@ -134,7 +134,7 @@ def errors_of_each_cut(scenario, engine):
         parts = torch.autograd.grad(logprobs, list(model.parameters()), upstream)
         return torch.cat([part.flatten() for part in parts])
 
-    merger = mock.MagicMock(chunk=None, replayed=None, inspected={})
+    merger = mock.Mock(passes=mock.MagicMock(chunk=None, replayed=None), inspected={})
     state_of(trainer).step = mock.Mock(merger=merger)  # The whole group holds the same rows.
     for name, rows in CUTS.items():
         ours = trainer._get_per_token_logps_and_entropies(model, *batches.padded(rows))[0]
@@ -241,10 +241,10 @@ def test_a_group_waits_as_long_as_the_config_says(checks):
     assert checks["timeout"] == [4321, 4321]
 
 
-def test_a_rank_logs_the_savings_of_its_own_batches(checks):
+def test_the_savings_count_each_batch_once(checks):
     rows, _, tokens = sorted(SAVINGS)
     split, whole = ([run.logs[0] for run in checks[name]] for name in ("split", "whole"))
-    assert split[0][rows] == whole[0][rows] != whole[1][rows] == split[1][rows]
+    assert split[0][rows] == whole[0][rows] == whole[1][rows] == split[1][rows] > 0
     # Filler and stand-ins add a token or two to each model call.
     assert all(0 <= theirs[tokens] - ours[tokens] < 0.03 for ours, theirs in zip(split, whole, strict=True))
 

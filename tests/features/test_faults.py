@@ -50,7 +50,9 @@ def skip_negative_advantages():
 def leave_no_zero_gradient():
     from replacements._step.chunk import RunningChunk
 
-    return mock.patch("replacements._step.merging.RunningChunk", lambda merged, _: RunningChunk(merged, False))
+    return mock.patch(
+        "replacements._step.passes.RunningChunk", lambda merged, _, *others: RunningChunk(merged, False, *others)
+    )
 
 
 def regroup_whatever_the_loss():

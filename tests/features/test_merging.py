@@ -228,7 +228,9 @@ def test_the_budget_follows_free_memory_and_leaves_room_for_what_is_to_come(work
 
 def estimated_and_true_bytes(scenario):
     from replacements._probes.inspector import Inspector
-    from replacements._probes.memory import bytes_per_token
+    from replacements._probes.memory import footprint_of
+    from replacements._scoring.ladder import Rung
+    from replacements._scoring.ladder import peak_bytes as estimated
     from tests.support.batches import padded
 
     trainer = training.build_trainer(scenario)
@@ -236,15 +238,20 @@ def estimated_and_true_bytes(scenario):
     if trainer.args.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     batch = padded([([5 + row] * 50, [7] * 150) for row in range(8)])
-    estimate = bytes_per_token(Inspector().for_scoring(model, model.device), model.device, 200) * batch[0].numel()
+    footprint = footprint_of(Inspector().for_scoring(model, model.device), model.device, 200)
+    estimate = estimated(footprint, Rung(kept_layers=6 * scenario.keeps_layers), batch[0].numel())
     trainer._get_per_token_logps_and_entropies(model, *batch)  # The probes.
     return estimate, peak_bytes(lambda: trainer._get_per_token_logps_and_entropies(model, *batch)[0].sum().backward())
 
 
-@pytest.mark.parametrize("checkpoints", [{}, NON_REENTRANT], ids=["plain", "checkpoints"])
+@pytest.mark.parametrize(
+    ("checkpoints", "keeps"),
+    [({}, False), (NON_REENTRANT, False), (NON_REENTRANT, True)],
+    ids=["plain", "checkpoints", "kept"],
+)
 @pytest.mark.parametrize("kind", [{}, {"lora": {}}, {"family": "gemma2"}, {"family": "mixtral"}], ids=str)
-def test_the_cost_of_a_token_is_above_the_true_peak_and_near_it(workers, kind, checkpoints):
-    scenario = Scenario(checkpoints | {"use_cpu": True}, model={"num_hidden_layers": 6}, **kind)
+def test_the_cost_of_a_token_is_above_the_true_peak_and_near_it(workers, kind, checkpoints, keeps):
+    scenario = Scenario(checkpoints | {"use_cpu": True}, model={"num_hidden_layers": 6}, keeps_layers=keeps, **kind)
     estimate, peak = workers(NEW, True)(estimated_and_true_bytes, scenario)
     assert peak < estimate < 4 * peak
 

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.scoring.test_models import errors_and_status
 from tests.support.batches import ROWS, padded
+from tests.support.cleanup import after_the_call
 from tests.support.comparing import active_features, assert_our_scorer_ran, assert_same_update
 from tests.support.training import Scenario, build_trainer
 from tests.support.worker import NEW, OLD
@@ -29,7 +30,7 @@ def stand_in_for_flash_attention(trainer):
         attention = torch.nn.functional.scaled_dot_product_attention
         return attention(query, key, value, visible, scale=scaling, enable_gqa=True).transpose(1, 2), None
 
-    AttentionInterface.register("flash_attention_2", attend)
+    after_the_call.enter_context(mock.patch.dict(AttentionInterface._global_mapping, flash_attention_2=attend))
     trainer.model.config._attn_implementation_internal = "flash_attention_2"
 
 

@@ -97,6 +97,8 @@ def test_the_line_says_what_stepped_aside_and_is_easy_to_redirect_or_silence(for
     assert list(lines) == ["default", "head"]
     assert lines["default"][0].endswith(
         "Notes: sharing (route: prefix tree). Off: skipping (the KL penalty trains every row); "
+        "activations (gradient checkpointing is off); "
+        "fusion (the run is not known to be long enough to repay compiling); "
         "generation (the model's generate was replaced)."
     )
     assert "On: nothing. Off: head" in lines["head"][0]

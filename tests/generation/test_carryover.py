@@ -115,6 +115,14 @@ def test_the_cache_is_freed_before_the_update(workers, graphs):
     assert parts(run) >= {TURNS, "dropping finished rows"}, reason(run)
 
 
+def test_with_the_least_memory_no_cache_waits_between_turns(workers):
+    flags = {"PATCHER_MAX_MEMORY_MB": "0"}
+    patched, stock = both(workers, NEW, train_with, *with_tools(sampled(_ONE_STEP)), flags=flags)
+    assert patched.samples == stock.samples
+    assert TURNS not in parts(patched)
+    assert "PATCHER_MAX_MEMORY_MB=0" in reason(patched)
+
+
 def test_each_row_finds_its_earlier_turn_without_looking_at_all_the_others():
     from replacements._generation import turns
 

@@ -32,7 +32,7 @@ from tests.generation.test_setups import with_pictures
 from tests.support import training
 from tests.support.stacks import NEW, OLD
 
-ALWAYS = {"PATCHER_COMPILE": "1"}
+ALWAYS = {"PATCHER_COMPILE": "1", "PATCHER_DISABLE": "fusion"}
 _LONG = {"max_steps": 3, "max_completion_length": 50, "generation_kwargs": {"sequence_bias": [[[1], 3.5]]}}
 _LORA = {"lora": {"target_modules": ["q_proj", "down_proj"]}}
 
@@ -55,7 +55,7 @@ def watching_the_compiler(*, afresh):
     from torch._dynamo.utils import counters
     from torch._inductor import compile_fx
 
-    from replacements._generation.compiling import kind_of
+    from replacements._model.compiling import kind_of
     from replacements._model.inductor import Kernel
 
     def compiling(*args, **kwargs):

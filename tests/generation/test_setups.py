@@ -138,12 +138,19 @@ def logits_and_casts(scenario):
         return training.train(scenario), logits
 
 
+def test_with_the_least_memory_no_weights_are_cast_and_no_graph_is_kept(workers):
+    flags = {"PATCHER_MAX_MEMORY_MB": "0", "PATCHER_GRAPHS": "1"}
+    (patched, _), _ = both(workers, NEW, logits_and_casts, sampled({"bf16": True, "max_steps": 1}), flags=flags)
+    assert TRACED in parts(patched)
+    assert not parts(patched) & {GRAPHS, "casting once"}
+
+
 @pytest.mark.parametrize(("compiles", "graphs"), [("0", "0"), ("0", "1"), ("1", "0")])
 def test_under_autocast_weights_are_cast_once(workers, compiles, graphs):
     """The feed-forward weights are large enough for a CPU to pack them, and the others are not."""
     config = {"bf16": True, "max_steps": 2, "generation_kwargs": {"min_new_tokens": 12}, "learning_rate": 0}
     scenario = sampled(config, model={"intermediate_size": 2048, "mlp_bias": True})
-    flags = {"PATCHER_COMPILE": compiles, "PATCHER_GRAPHS": graphs}
+    flags = {"PATCHER_DISABLE": "fusion", "PATCHER_COMPILE": compiles, "PATCHER_GRAPHS": graphs}
     (patched, ours), (_, stocks) = both(workers, NEW, logits_and_casts, scenario, flags=flags)
     assert (COMPILED if compiles == "1" else TRACED) in parts(patched), reason(patched)
     assert (GRAPHS in parts(patched)) == (graphs == "1"), reason(patched)
@@ -172,7 +179,12 @@ def test_lora_on_a_base_of_four_bits():
     pair = {patched: Worker(NEW, patched, PYTHONPATH=path) for patched in (True, False)}
     try:
         patched, stock = both(
-            lambda _, which: pair[which], NEW, train_on_four_bits, "float32", sampled(), flags={"PATCHER_COMPILE": "1"}
+            lambda _, which: pair[which],
+            NEW,
+            train_on_four_bits,
+            "float32",
+            sampled(),
+            flags={"PATCHER_COMPILE": "1", "PATCHER_DISABLE": "fusion"},
         )
     finally:
         for worker in pair.values():

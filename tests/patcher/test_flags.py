@@ -46,6 +46,7 @@ def test_a_list_of_features():
         ("PATCHER_COMPILE", "always", "auto, 1/0"),
         ("PATCHER_BACKEND", "tpu", "auto, cuda, cpu, triton, torch"),
         *[("PATCHER_CHUNK_MB", value, "positive number") for value in ("0", "-1", "nan", "inf", "64MB")],
+        *[("PATCHER_MAX_MEMORY_MB", value, "megabytes, from 0") for value in ("-1", "nan", "inf", "8GB")],
         *[("PATCHER_MAX_TOKENS", value, "whole number of tokens") for value in ("0", "-1", "1.5", "1e4", "8k")],
     ],
 )

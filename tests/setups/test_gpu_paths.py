@@ -227,13 +227,13 @@ def test_onednn_runs_out_of_memory_in_its_own_words(message, counts):
 
 def bytes_per_token_on(capability, longest_row):
     from replacements._probes.inspector import Inspector
-    from replacements._probes.memory import bytes_per_token
+    from replacements._probes.memory import footprint_of
 
     model = training.build_trainer(Scenario()).model
     inspected = Inspector().for_scoring(model, model.device)
-    bytes_per_token(inspected, model.device, 1)  # The probe, on the real device.
+    footprint_of(inspected, model.device, 1)  # The probe, on the real device.
     with mock.patch("torch.cuda.get_device_capability", return_value=capability):
-        return bytes_per_token(inspected, torch.device("cuda"), longest_row)
+        return footprint_of(inspected, torch.device("cuda"), longest_row).layer
 
 
 def test_the_budget_counts_the_square_of_scores_where_attention_is_not_fused(workers):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 SAVINGS = {"patcher/tokens_saved", "patcher/backward_passes_saved", "patcher/model_calls"}
+_OURS = {*SAVINGS, "patcher/imbalance"}
 _CLOCKS = ("time", "per_second", "mfu", "flos")
 
 
@@ -27,7 +28,7 @@ def assert_same_update(patched, stock, tolerance=1e-4):
 
 def assert_same_logs(patched, stock):
     for ours, theirs in zip(patched.logs, stock.logs, strict=True):
-        assert ours.keys() - SAVINGS == theirs.keys() - SAVINGS  # A resumed run has its checkpoint's history.
+        assert ours.keys() - _OURS == theirs.keys() - _OURS  # A resumed run has its checkpoint's history.
         for name, value in theirs.items():
             if not any(part in name for part in _CLOCKS):
                 # transformers 4 rounds the loss to four places.
@@ -36,7 +37,12 @@ def assert_same_logs(patched, stock):
 
 
 def active_features(run):
-    return {name for name, feature in run.status.features.items() if feature.active}
+    """But for those that follow the checkpointing, the run's length and the ranks. They have tests of their own."""
+    return {name for name, feature in run.status.features.items() if feature.active} - {
+        "activations",
+        "fusion",
+        "balancing",
+    }
 
 
 def assert_our_scorer_ran(patched, stock):

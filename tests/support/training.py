@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import math
 import random
 import sys
 import tempfile
@@ -53,6 +54,8 @@ class Scenario:
     system_prompt: int = 0
     """The length of a start that all prompts have in common."""
     completion_lengths: tuple = (1, 12)
+    spread: float = 0
+    """Each group's lengths are scaled by a log-normal factor with this sigma."""
     rewards: str = "mixed"
     """`mixed`: some groups have equal rewards. `equal`: all do. `distinct`: none does."""
     source: str = "generate"
@@ -61,6 +64,8 @@ class Scenario:
     evaluate: bool = False
     calls_are_free: bool = True
     """As for a large model. A tiny one would never give its idle rows a call of their own."""
+    keeps_layers: bool = False
+    """As on default flags. A tiny model would keep them all, and no test would meet a recomputation."""
     seed: int = 0
     customise: object = None
     """A function that is given the trainer before it trains."""
@@ -99,7 +104,8 @@ class Replay:
         result = []
         for row, prompt in enumerate(prompts):
             rng = random.Random(f"{self.scenario.seed} {prompt} {row} {self.trainer.accelerator.process_index}")
-            tokens = [rng.randrange(3, VOCABULARY) for _ in range(rng.randint(low, high))]
+            factor = random.Random(str(prompt)).lognormvariate(0, self.scenario.spread)
+            tokens = [rng.randrange(3, VOCABULARY) for _ in range(math.ceil(factor * rng.randint(low, high)))]
             truncated = len(tokens) == high and rng.random() < 0.7
             result.append(tokens if truncated else [*tokens[:-1], EOS])
         return result
@@ -216,6 +222,8 @@ def build_trainer(scenario, output_dir=None):
         trainer.use_vllm, trainer._generate_single_turn = True, replay.vllm_turn
     elif scenario.source == "tools":
         trainer.rollout_func = replay.tool_rollout
+    if config.gradient_checkpointing and hasattr(trainer, "_patcher_release") and not scenario.keeps_layers:
+        importlib.import_module("replacements._trl.state").state_of(trainer).history.ceiling.limits.spare = 0
     if scenario.customise:
         scenario.customise(trainer)
     return trainer

@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+from tests.support.cleanup import leaving_nothing
 from tests.support.stacks import NEW, OLD, ROOT, folders_of
 
 RELEASES = (NEW, OLD)
@@ -103,7 +104,7 @@ def _serve(kind):
     while sys.stdin.buffer.peek(1):
         try:
             module, name, args, kwargs, flags = pickle.load(sys.stdin.buffer)
-            with mock.patch.dict(os.environ, flags):
+            with mock.patch.dict(os.environ, flags), leaving_nothing():
                 reply = pickle.dumps((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
         except Exception:  # noqa: BLE001 (the caller raises it again)
             reply = pickle.dumps((False, traceback.format_exc()))

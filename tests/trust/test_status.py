@@ -39,7 +39,7 @@ def test_a_second_trainer_leaves_the_first_ones_status_and_savings(workers):
     assert not any(feature.active for feature in before.features.values())
     assert second.features["skipping"][:2] == (False, "the KL penalty trains every row")
     assert first.features["skipping"] == (True, "", "nothing")
-    assert "  skipping   on  saved nothing\n" in str(first)
+    assert "  skipping    on  saved nothing\n" in str(first)
     assert first.features["merging"].saved == "2 model calls"
     saved = [int(first.features[name].saved.split()[0]) for name in ("packing", "sharing")]
     assert (sum(saved), min(saved) > 0) == (stock.tokens - tokens, True)
@@ -48,7 +48,10 @@ def test_a_second_trainer_leaves_the_first_ones_status_and_savings(workers):
     start, end = lines
     assert "Saving nothing so far: skipping, batching. Notes: sharing (route: prefix tree)." in start
     assert end.startswith("grpo-patcher: after 2 steps. Saved: head, passes over the logits of ")
-    assert "merging, 2 model calls. On, and saved nothing: skipping, batching. Off: generation." in end
+    assert (
+        "merging, 2 model calls. On, and saved nothing: skipping, batching. Off: activations, fusion, generation."
+        in end
+    )
 
 
 def with_a_bonus_in_odd_steps():

@@ -41,7 +41,7 @@ class _NotSaved(Exception):
 
 
 def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None]) -> Outcome:
-    if job.generate and who == PATCHED and _flags.current().compile == "auto":
+    if who == PATCHED and _flags.current().compile == "auto":
         os.environ["PATCHER_COMPILE"] = "1"  # As a long run comes to. The first step compiles, and is not timed.
     progress(f"loading {job.model}")
     trainer, precision = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE)
@@ -69,10 +69,10 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
     setting = _in_words(trainer, job, precision, sum(map(len, logprobs.values())))
     status = _status_of(trainer, job, as_proof=who != SURVEY)
     outcome = Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), status, differences)
-    if sampling is None:
-        return outcome
-    compiling = state.compile_policy.compilation.seconds if (state := vars(trainer).get("_patcher_state")) else 0
-    return replace(outcome, generation_seconds=sampling.seconds, draws=sampling.compared(), compile_seconds=compiling)
+    if state := vars(trainer).get("_patcher_state"):
+        compiling = sum(each.compilation.seconds for each in (state.compile_policy, state.fusion_policy))
+        outcome = replace(outcome, compile_seconds=compiling)
+    return replace(outcome, generation_seconds=sampling.seconds, draws=sampling.compared()) if sampling else outcome
 
 
 def _status_of(trainer: Any, job: Job, *, as_proof: bool) -> Status:

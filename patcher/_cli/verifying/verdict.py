@@ -59,13 +59,16 @@ def _times(stock: Outcome, patched: Outcome) -> list[str]:
     def row(name: str, theirs: float, ours: float) -> str:
         return _row(name, f"{theirs:.3g} s", f"{ours:.3g} s", f"{theirs / ours:.2f}x the speed")
 
+    compiling = [_row("compiling, once for a run", "", f"{patched.compile_seconds:.3g} s")] * bool(
+        patched.compile_seconds
+    )
     if stock.generation_seconds is None or patched.generation_seconds is None:
-        return [row("time, without generation", stock.seconds, patched.seconds)]
+        return [row("time, without generation", stock.seconds, patched.seconds), *compiling]
     return [
         row("time of the whole step", stock.seconds, patched.seconds),
         row("  generation", stock.generation_seconds, patched.generation_seconds),
         row("  update", stock.seconds - stock.generation_seconds, patched.seconds - patched.generation_seconds),
-        *[_row("compiling, once for a run", "", f"{patched.compile_seconds:.3g} s")] * bool(patched.compile_seconds),
+        *compiling,
     ]
 
 

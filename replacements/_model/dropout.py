@@ -1,6 +1,7 @@
-"""Dropout in adapters, which is on while TRL generates. We keep each row's distribution, and not stock's draws."""
+"""Dropout in compiled layers, also while TRL generates. We keep each row's distribution, and not stock's draws."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -36,6 +37,15 @@ class Rates:
     def as_inputs(self, modules: Modules) -> AbstractContextManager[None]:
         rates = ((each, self._rates[each.p, each.training]) for each in self._dropouts.intersection(modules.all))
         return ModelPatch(forwards={each: functools.partial(_dropout, rate) for each, rate in rates}).applied()
+
+    def sources(self) -> dict[int, Callable[[], Tensor]]:
+        """By each rate's `id`: a function that gives it, or 0 while its modules are switched off."""
+
+        def source(module: nn.Dropout, rate: Tensor) -> Callable[[], Tensor]:
+            return lambda: rate if module.training else torch.zeros_like(rate)
+
+        rates = {each: self._rates[each.p, each.training] for each in self._dropouts}
+        return {id(rate): source(module, rate) for module, rate in rates.items()}
 
     def switched_off(self) -> AbstractContextManager[None]:
         return swapped("training", [(each, False) for each in self._dropouts])

@@ -1,0 +1,1 @@
+"""Compiled layers for the training, old-policy and reference passes."""
