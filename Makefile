@@ -5,20 +5,19 @@ PIP := $(BIN)/python -m pip install --quiet
 RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 # Tests start processes of their own, and OpenMP threads that spin on a busy machine are 20 times slower.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
-# The longest files come first, so that neither process is left with one at the end.
-SLOW_TESTS := $(addprefix tests/,test_gpu_check.py distributed test_example.py test_install.py fusion kernels matrix sweep)
+# Each of them would also compile TRL's source and ours again, where an image has switched bytecode off.
+PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: example test test-slow lint setup gpu-check gpu-wheels torch-range torch-oldest torch-newest sweep matrix history fingerprints evidence
 
 example: .venv/.built  ## Train SmolLM2-135M on arithmetic
 	$(BIN)/python examples/arithmetic.py
 
-test: setup  ## Run all tests but the slow ones
-	$(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS))
+test: setup  ## Test every feature on the newest TRL
+	$(PYTEST) -m "not slow"
 
-test-slow: setup  ## Run the tests that start ranks, compile, install, or train a real model
-	$(PYTEST) $(SLOW_TESTS)
+test-slow: setup  ## Run the tests that start ranks or other releases, compile, install, or train a real model
+	$(PYTEST) -m slow
 
 matrix: setup $(EARLIER_PATCHES)  ## Train every TRL release stock and patched, and write the table
 	$(BIN)/python -m tests.matrix $(ONLY)
@@ -58,11 +57,11 @@ gpu-wheels:  ## Download into .wheels what a GPU machine without a network lacks
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels --requirement requirements/offline-gpu.txt
 
-torch-range: torch-oldest torch-newest  ## Build, train and run `make test` on the oldest torch that we serve, and on the newest
+torch-range: torch-oldest torch-newest  ## Build, train and run the tests of one process on the oldest torch that we serve, and on the newest
 
 torch-oldest torch-newest: torch-%: .stacks/torch-%/.built setup
 	.stacks/torch-$*/bin/python -c "import torch; print('torch', torch.__version__)"
-	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) $(addprefix --ignore=,$(SLOW_TESTS))
+	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) $(addprefix --ignore=tests/,test_gpu_check.py distributed test_example.py test_install.py fusion kernels matrix sweep)
 	$(subst $(BIN),.stacks/torch-$*/bin,$(PYTEST)) tests/kernels/test_triton.py
 
 # A whole environment, of several gigabytes: PyPI's torch brings CUDA. A name's first pin wins. Delete it for a newer torch.

@@ -1,4 +1,4 @@
-"""Draws the figures that `benchmarks.evidence` measured."""
+"""Draws the figures that `benchmarks.evidence` and `benchmarks.set_ups` measured."""
 
 import matplotlib.pyplot as plt
 from matplotlib.ticker import StrMethodFormatter
@@ -7,6 +7,7 @@ from benchmarks.training_run import FAIR, FEATURE_BY_FEATURE, OLD, OURS
 
 _COLOURS = {OURS: "#0b6fb8", FAIR: "#6b7280", OLD: "#b6bcc6"}
 _PARTLY_OURS = "#8fc1e6"
+_PHASES = {"generation": _PARTLY_OURS, "update": _COLOURS[OURS], "the rest": _COLOURS[OLD]}
 _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -70,6 +71,27 @@ def learning_curves(figures, caption, path):
         axes.plot(range(1, len(rewards) + 1), rewards, label=_label(who), **look)
     axes.set(title="Learning to count, from one seed", xlabel="optimizer step", ylabel="mean reward", ylim=(0, 1.03))
     axes.legend()
+    _save(figure, caption, path)
+
+
+@plt.rc_context(_STYLE)
+def time_of_a_step(figures, caption, path):
+    """`figures` has the seconds of each phase, for each set-up and contestant."""
+    figure, axes = plt.subplots(figsize=(9, 4))
+    for place, (title, contestants) in enumerate(figures.items()):
+        whole = sum(contestants[FAIR])
+        axes.text(-0.13, 3 * place + 0.5, title, ha="right", va="center", weight="bold")
+        for row, (who, seconds) in enumerate(contestants.items(), start=3 * place):
+            end = 0
+            for (phase, colour), part in zip(_PHASES.items(), seconds, strict=True):
+                axes.barh(row, part / whole, 0.9, end, color=colour, label=None if row else phase)
+                end += part / whole
+            speed = f",  {1 / end:.1f}× as fast" * (who == OURS)
+            axes.text(end + 0.01, row, f"{sum(seconds):.1f} s{speed}", va="center", size=9)
+            axes.text(-0.01, row, "patched" if who == OURS else _label(who), ha="right", va="center", size=9)
+    axes.set(title="Where a step's time goes", xlim=(0, 1.1), ylim=(3 * len(figures) - 1, -1), xticks=[], yticks=[])
+    axes.spines[:].set_visible(False)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=len(_PHASES))
     _save(figure, caption, path)
 
 

@@ -17,6 +17,7 @@ import torch
 import patcher
 from benchmarks import measure, training, training_run
 from benchmarks.decoding import COLD_STEPS, PLANNED_STEPS, long_run_options
+from benchmarks.phases import Generation, watching_generation
 from benchmarks.training_run import FAIR, LEAST_MEMORY, OURS, UNCOMPILED, workload_of
 from benchmarks.workloads import BY_NAME, LAYERS
 
@@ -26,16 +27,26 @@ class Run:
     measured: training_run.Result
     compile_seconds: float
     features: dict
+    phases: list
+    """For each step: the seconds of generation, and those until the optimizer steps."""
 
     @property
     def warm_seconds(self):
         return statistics.median(self.measured.step_seconds[COLD_STEPS:])
 
 
-def train(who, setting, count_operators, turn=None):
+def train(who, setting, count_operators, turn=None, planned_steps=PLANNED_STEPS):
     from transformers import TrainerCallback
 
+    phases = []
+
     class Stop(TrainerCallback):
+        def on_step_begin(self, *ignored, **also_ignored):
+            self.start = np.array([generation.seconds, measure.now(setting.device)])
+
+        def on_pre_optimizer_step(self, *ignored, **also_ignored):
+            phases.append(np.array([generation.seconds, measure.now(setting.device)]) - self.start)
+
         def on_step_end(self, args, state, control, **ignored):
             control.should_training_stop = state.global_step == setting.steps
 
@@ -43,7 +54,8 @@ def train(who, setting, count_operators, turn=None):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = folder
-        trainer = training_run.build_trainer(dataclasses.replace(setting, steps=PLANNED_STEPS), folder)
+        trainer = training_run.build_trainer(dataclasses.replace(setting, steps=planned_steps), folder)
+        generation = watching_generation(trainer) if workload_of(setting).generated_tokens else Generation()
         trainer.add_callback(Stop())
         trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         before = torch.nn.utils.parameters_to_vector(trained).detach()
@@ -51,7 +63,7 @@ def train(who, setting, count_operators, turn=None):
             measured = training_run.measured_training(trainer, setting, count_operators, turn)
     measured.update = (torch.nn.utils.parameters_to_vector(trained).detach() - before).float().cpu().numpy()
     state = vars(trainer).get("_patcher_state")
-    return Run(measured, state.fusion_policy.compilation.seconds if state else 0, patcher.status(trainer).features)
+    return Run(measured, state.compile_seconds if state else 0, patcher.status(trainer).features, phases)
 
 
 def print_header():

@@ -112,6 +112,14 @@ def _model_and_processor(setting, workload):
     return load_model(setting.model, setting.dtype), load_tokenizer(setting.model)
 
 
+def _in_four_bits(model, folder, device):
+    from transformers import BitsAndBytesConfig
+
+    model.save_pretrained(folder := Path(folder, "model"))
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=model.dtype)
+    return type(model).from_pretrained(folder, dtype=model.dtype, quantization_config=config, device_map=device)
+
+
 def _noise_picture(seed):
     from PIL import Image
 
@@ -124,6 +132,8 @@ def build_trainer(setting, folder, **config):
     workload = workload_of(setting)
     groups, ranks = workload.groups(setting.rollouts), int(os.environ.get("WORLD_SIZE", 1))
     model, processor = _model_and_processor(setting, workload)
+    if workload.four_bits:
+        model = _in_four_bits(model, folder, setting.device)
     torch.manual_seed(0)
     adapted = r".*text_model.*_proj" if workload.tower == "frozen" else "all-linear"
     if workload.trl_defaults:
@@ -212,6 +222,8 @@ def become(who, setting, turn):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # A virtual machine's cores drift apart.
     if who in (OLD, OURS_ON_OLD):
         sys.path.insert(0, str(OLD_STACK))
+    if workload_of(setting).four_bits:
+        sys.path.append(str(OLD_STACK.with_name("bitsandbytes")))
     if who == FAIR and setting.device == "cpu":
         from trl.trainer import utils
 

@@ -82,6 +82,8 @@ class Workload:
     autocast: bool = False
     """To bfloat16, whatever the weights' dtype."""
     beta: float = 0.0
+    four_bits: bool = False
+    """The model is quantized to NF4 with bitsandbytes."""
 
 
 def _long_prompts(rollouts):
@@ -194,7 +196,15 @@ RANKS = {
     "even-kl": _of_spread(0, tied_share=0, beta=0.04),
     "launch-2x8": WORKLOADS["launch-2x8"],
 }
-BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS | DECODING | LAYERS | RANKS
+SET_UPS = {
+    "generate-launch": replace(_DECODING, steps=7),
+    "generate-smollm2": Workload(functools.partial(_chats, 8), 2, accumulation=4, steps=3, generated_tokens=96),
+    "long-completions": replace(LAYERS["6000-tokens"], steps=4),
+    "qlora-launch": replace(_DECODING, steps=7, four_bits=True),
+    "qlora-smollm2": Workload(_recorded_or_alike, batch_size=2, accumulation=4, steps=5, four_bits=True),
+    "two-ranks": RANKS["uneven-tied"],
+}
+BY_NAME = WORKLOADS | OTHER_MODELS | WHOLE_STEPS | DECODING | LAYERS | RANKS | SET_UPS
 
 # A padded GSM8K row has about 250 tokens. A quarter of each row here is its prompt.
 CONTEXTS = {

@@ -1,9 +1,10 @@
-"""What a run says of itself: what is on, each later change, and at its end what was saved."""
+"""What a run says of itself as it goes: what is on, and each later change."""
 
 import logging
+import sys
 
 from patcher import _flags
-from patcher._status import NOTHING, ONE_PROCESS, Feature, Run, Status
+from patcher._status import NOTHING, ONE_PROCESS, TOO_SHORT, Feature, Run, Status
 
 _logger = logging.getLogger("patcher")
 
@@ -16,7 +17,7 @@ class Announcer:
     def after_step(self, run: Run, note: str, step: int) -> None:
         """A feature that comes and goes with the batch is announced once each way."""
         if not self._active:
-            say(_startup_line(run.status(note)))
+            say(_startup_lines(run.status(note)))
         changed = {
             name: feature
             for name, feature in run.latest.items()
@@ -29,28 +30,20 @@ class Announcer:
             say(_sentences(f"grpo-patcher: from step {step}", on and f"On: {on}", _off(changed)))
 
 
-def summary(run: Run) -> str:
-    features, steps = run.status("").features.items(), run.steps
-    saved = "; ".join(f"{name}, {it.saved}" for name, it in features if it.saved not in ("", NOTHING))
-    idle = ", ".join(name for name, it in features if it.saved == NOTHING)
-    off = ", ".join(name for name, it in features if not it.active and it.reason != ONE_PROCESS)
-    start = f"grpo-patcher: after {steps:,} step{'s' * (steps != 1)}"
-    return _sentences(
-        start,
-        f"Saved: {saved or NOTHING}",
-        idle and f"On, and saved nothing: {idle}",
-        off and f"Off: {off}",
-        run.evenness.capitalize(),
-    )
+def say(text: str) -> None:
+    from tqdm import tqdm  # transformers draws its progress bar with it.
 
-
-def say(line: str) -> None:
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.INFO)
+    if not _logger.isEnabledFor(logging.INFO):
+        return
     handler = logging.NullHandler() if _logger.hasHandlers() else logging.StreamHandler()
     _logger.addHandler(handler)  # Only for now: left there, it would double the lines of a later `basicConfig`.
     try:
-        _logger.info("%s", " ".join(line.split()))
+        with tqdm.external_write_mode(file=sys.stderr):  # The bar is wiped, and drawn again below.
+            if getattr(tqdm, "_instances", None) and not sys.stderr.isatty():  # A log file keeps what was wiped.
+                print(file=sys.stderr)
+            _logger.info("%s", text)
     finally:
         _logger.removeHandler(handler)
 
@@ -59,33 +52,26 @@ def _news(name: str, feature: Feature) -> tuple[str, str | None]:
     return name, None if feature.active else feature.reason
 
 
-def _startup_line(status: Status) -> str:
-    on = {name: feature for name, feature in status.features.items() if feature.active}
-    idle = ", ".join(name for name, feature in on.items() if feature.saved == NOTHING)
-    notes = _by_reason({name: feature for name, feature in on.items() if feature.reason})
-    return _sentences(
-        f"grpo-patcher: TRL {status.trl_version}, back end {status.backend or 'none'}",
-        f"On: {', '.join(on) or NOTHING}",
-        idle and f"Saving nothing so far: {idle}",
-        notes and f"Notes: {notes}",
-        _off(status.features),
-        status.note,
-    )
+def _startup_lines(status: Status) -> str:
+    on = ", ".join(name for name, feature in status.features.items() if feature.active)
+    release = f"TRL {status.trl_version}{' (untested, so checked as it runs)' * bool(status.note)}"
+    # No run compiles in its first step, so that says nothing of this one.
+    undecided = {name for name, feature in status.features.items() if feature.reason == TOO_SHORT}
+    off = _off({name: feature for name, feature in status.features.items() if name not in undecided})
+    first = _sentences(f"grpo-patcher: {release}, back end {status.backend or 'none'}", f"On: {on or NOTHING}")
+    return first + f"\n  {_sentences(off)}" * bool(off)
 
 
 def _off(features: dict[str, Feature]) -> str:
-    off = _by_reason(
-        {name: feature for name, feature in features.items() if not feature.active and feature.reason != ONE_PROCESS}
-    )
-    return off and f"Off: {off}"
-
-
-def _by_reason(features: dict[str, Feature]) -> str:
-    names: dict[str, list[str]] = {}
-    for name, feature in features.items():
-        names.setdefault(feature.reason, []).append(name)
-    return "; ".join(f"{', '.join(each)} ({reason})" for reason, each in names.items())
+    """Only the first reason is given: features come in the order in which they need each other."""
+    off = {name: each.reason for name, each in features.items() if not each.active and each.reason != ONE_PROCESS}
+    if not off:
+        return ""
+    reason = next(iter(off.values()))
+    alike = [name for name in off if off[name] in (reason, _flags.needs(name))]
+    others = [name for name in off if name not in alike]
+    return f"Off: {', '.join(alike)} ({reason})" + f"; {', '.join(others)} (see patcher.status)" * bool(others)
 
 
 def _sentences(*parts: str) -> str:
-    return " ".join(f"{part}." for part in parts if part)
+    return " ".join(f"{' '.join(part.split())}." for part in parts if part)

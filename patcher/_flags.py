@@ -66,6 +66,8 @@ class Flags(NamedTuple):
     """The number of ranks that share each sequence."""
     generation_steps: int | None = None
     """TRL 0.16 only: the number of micro-batches to generate at once."""
+    record: str | None = None
+    """The rollouts file that the run's first generation batches are written to."""
 
     @property
     def leave_trl_untouched(self) -> bool:
@@ -137,6 +139,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _path(text: str) -> str:
+    if text.lower() in _BOOLEANS:  # It was taken for a switch.
+        raise ValueError(text)
+    return os.path.expanduser(text)
+
+
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_DISABLE": (_features, f"{_A_BOOLEAN}, or a comma list of {', '.join(FEATURES)}"),
     "PATCHER_STRICT": (_boolean, _A_BOOLEAN),
@@ -150,6 +158,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "PATCHER_BATCH_INVARIANT": (_boolean, _A_BOOLEAN),
     "PATCHER_SEQUENCE_PARALLEL": (_count, "a whole number of ranks, from 1 to a billion"),
     "PATCHER_GENERATION_STEPS": (_count, "a whole number of micro-batches, from 1 to a billion"),
+    "PATCHER_RECORD": (_path, "the path of a file to write, such as rollouts.jsonl"),
 }
 
 
@@ -179,7 +188,7 @@ def _parse(texts: tuple[str, ...]) -> Flags:
         if not text.strip():
             continue
         try:
-            values[name.removeprefix(_PREFIX).lower()] = parse(text.strip().lower())
+            values[name.removeprefix(_PREFIX).lower()] = parse(text.strip() if parse is _path else text.strip().lower())
         except ValueError:
             raise ValueError(f"{name}={text!r:.80} is not understood. It accepts {accepted}.") from None
     flags = Flags(**values)
@@ -197,5 +206,7 @@ def _parse(texts: tuple[str, ...]) -> Flags:
 def warn_about_unknown_names() -> None:
     for name in os.environ:
         if name.startswith(_PREFIX) and name not in _PARSERS:
-            (nearest,) = difflib.get_close_matches(name.upper(), _PARSERS, n=1, cutoff=0)
-            warnings.warn(f"{name} is not a grpo-patcher flag. Did you mean {nearest}?", stacklevel=2)
+            # The prefix would make any two names look alike.
+            near = difflib.get_close_matches(name.removeprefix(_PREFIX).lower(), Flags._fields, n=1, cutoff=0.7)
+            hint = f"Did you mean {_PREFIX}{near[0].upper()}?" if near else "`grpo-patcher doctor` lists them."
+            warnings.warn(f"{name} is not a grpo-patcher flag. {hint}", stacklevel=2)

@@ -1,5 +1,6 @@
 """What is on, what stepped aside, and why: for the process, and for each trainer's run."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ SWITCHED_OFF = "switched off by PATCHER_DISABLE"
 TOO_SHORT = "the run is not known to be long enough to repay compiling"
 ONE_PROCESS = "there is only one process"
 NOTHING = "nothing"
+_SHORT = 40  # A longer reason is spelled out once.
 _NOT_YET = "TRL is patched, and has not needed this yet"
 
 
@@ -25,7 +27,7 @@ class Feature(NamedTuple):
 
 class Status(NamedTuple):
     trl_version: str | None
-    """None until TRL's trainer has been imported."""
+    """None until TRL has been imported."""
     backend: str | None
     """`cuda`, `cpu`, `triton` or `torch`. None until the head has run."""
     features: dict[str, Feature]
@@ -35,9 +37,14 @@ class Status(NamedTuple):
     def __str__(self) -> str:
         lines = [f"grpo-patcher: TRL {self.trl_version or 'not imported'}, back end {self.backend or 'none'}"]
         lines += [f"  {self.note}"] if self.note else []
+        if len(distinct := set(self.features.values())) == 1 and not (every := distinct.pop()).active:
+            return "\n".join([*lines, f"  Every feature is off: {every.reason}"])
+        first_with: dict[str, str] = {}
         for name, feature in self.features.items():
-            saved = feature.saved and f"saved {feature.saved}"
-            words = "; ".join(filter(None, (saved, feature.reason) if feature.active else (feature.reason, saved)))
+            saved, reason = feature.saved and f"saved {feature.saved}", feature.reason
+            if not feature.active and len(reason) > _SHORT and first_with.setdefault(reason, name) != name:
+                reason = f"as for {first_with[reason]}"
+            words = "; ".join(filter(None, (saved, reason) if feature.active else (reason, saved)))
             lines.append(f"  {name:<12}{'on' if feature.active else 'off':<4}{words}".rstrip())
         return "\n".join(lines)
 
@@ -58,6 +65,8 @@ class Run:
         self.steps = 0
         self.ranks, self.imbalance = 1, 1.0
         self.saved: dict[str, str] = {}
+        self.why_nothing: dict[str, str] = {}
+        """For a feature that is on, and has saved nothing."""
         self.latest: dict[str, Feature] = {}
         """As of the last step that decided on each."""
         self._running: dict[str, Feature] = {}
@@ -107,7 +116,8 @@ class Run:
         elif on and not active:
             history = f"on in {on} of {on + off} steps"
         evenness = self.evenness if name == "balancing" else ""
-        return Feature(active, "; ".join(filter(None, (reason, history, evenness))))
+        why_nothing = self.why_nothing.get(name) if active else ""
+        return Feature(active, "; ".join(filter(None, (why_nothing, reason, history, evenness))))
 
 
 _trl_version: str | None = None
@@ -125,7 +135,7 @@ def status(trainer: object = None) -> Status:
     """What grpo-patcher has done in `trainer`'s run so far. Without one: what it did in the last scoring call."""
     if trainer is None:
         features = {name: _with_saving(each, _last_run.saved.get(name)) for name, each in _features.items()}
-        return Status(_trl_version, _backend, features, _note)
+        return Status(_version(), _backend, features, _note)
     if release := getattr(trainer, "_patcher_release", None):
         state = vars(trainer).get("_patcher_state")
         return (state.history.run if state else Run()).status(release.note)
@@ -133,7 +143,11 @@ def status(trainer: object = None) -> Status:
     if not any(each.__name__.endswith("Trainer") for each in classes):
         raise TypeError(f"patcher.status takes a trainer, and was given {trainer!r:.80}")
     reasons = (untouched[each.__module__] for each in classes if each.__module__ in untouched)
-    return Status(_trl_version, None, dict.fromkeys(_flags.FEATURES, Feature(False, next(reasons, not_ours(trainer)))))
+    return Status(_version(), None, dict.fromkeys(_flags.FEATURES, Feature(False, next(reasons, not_ours(trainer)))))
+
+
+def _version() -> str | None:
+    return _trl_version or getattr(sys.modules.get("trl"), "__version__", None)
 
 
 def not_ours(trainer: object) -> str:

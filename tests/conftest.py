@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import training
+from tests.support import slow, training
 from tests.support.forks import Forks
 from tests.support.worker import RELEASES, TRUSTED, Worker, default_flags
 
@@ -14,6 +14,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.comparing")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=slow.place_of)
+    for item in filter(slow.is_slow, items):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ from patcher import _flags, _hook, _status
 from patcher._cli import import_check, model_check
 from patcher._cli.exits import Exit, Stop
 from patcher._cli.installed import Unavailable, rewritings, version_of
-from patcher._cli.verifying import config_file
+from patcher._cli.verifying import config_file, verdict
 from patcher._cli.verifying.job import Config
 from patcher._cli.verifying.options import add_set_up_options
 
@@ -144,14 +144,19 @@ def _add_model(report: _Report, options: argparse.Namespace, values: dict[Any, A
         report.problems.append(str(problem))
         return
     if config.left_out:
-        report.notes.append(f"The model was tried in one process, without these settings: {', '.join(config.left_out)}")
+        report.notes.append(f"The model was tried without these settings: {', '.join(config.left_out)}")
+    scoring = [report.model["features"][name] for name in _flags.SCORING_FEATURES]
+    if not any(each["active"] for each in scoring) and scoring[0]["reason"] != _status.SWITCHED_OFF:
+        report.problems.append(f"The update gains nothing: TRL's own scoring runs, since {scoring[0]['reason']}")
 
 
 def _model_in_words(model: dict[str, Any]) -> str:
-    rows = [
-        f"{name:<12}{'on' if each['active'] else 'off':<5}{each['reason']}" for name, each in model["features"].items()
-    ]
-    return "\n  ".join(["Model", *model["setting"].splitlines(), *map(str.rstrip, rows)])
+    rows = []
+    for name, each in model["features"].items():
+        state = "on" if each["active"] else "?" if each["reason"].startswith(model_check.NOT_TRIED) else "off"
+        rows.append(f"{name:<12}{state:<5}{each['reason']}".rstrip())
+    table = "\n  ".join(["Model", *model["setting"].splitlines(), *rows])
+    return f"{table}\n\n{verdict.bullets('Where your run differs', model['not_tried'])}"
 
 
 def _in_words(report: _Report) -> str:

@@ -1,4 +1,4 @@
-"""`verify`: one batch, stock and patched, on the user's own model."""
+"""`verify`: a few batches, stock and patched, on the user's own model."""
 
 import argparse
 import math
@@ -7,16 +7,17 @@ from pathlib import Path
 
 from patcher import _flags
 from patcher._cli.exits import Exit, Stop, check_flags
-from patcher._cli.verifying import config_file, verdict
+from patcher._cli.verifying import caveats, config_file, verdict
 from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, Config, Job, Outcome
 from patcher._cli.verifying.launching import TrialFailed, launch, trial_folder
 from patcher._cli.verifying.options import add_options, job_from
 
 __all__ = ["ABOUT", "add_options", "main"]
 
-ABOUT = """Train on one batch, stock and patched, and compare.
+ABOUT = """Train on a few batches, stock and patched, and compare.
 
-Reports the differences in log-probabilities and gradients, the speed and the peak memory.
+Reports the differences in log-probabilities and gradients, the peak memory, and the speed that a
+long run settles at. A run with PATCHER_RECORD=FILE records its own batches for --rollouts.
 With --config the model and the settings come from the YAML that `trl grpo` takes.
 With --generate the model really samples, and the samples are compared too.
 Exits with 0 for a match, 1 for a mismatch, 2 for bad input, and 3 if nothing could be proved."""
@@ -32,12 +33,17 @@ def main(options: argparse.Namespace) -> int:
     _flags.warn_about_unknown_names()
     if "head" in _flags.current().disable:
         raise Stop(Exit.INCONCLUSIVE, "PATCHER_DISABLE leaves the scoring to TRL, so there is nothing to compare")
+    if reason := config.launch.why_not_served:
+        raise Stop(Exit.INCONCLUSIVE, f"NOTHING PROVED: with {config.path} TRL's own scoring runs, since {reason}")
     if config.path:
         print(verdict.not_used(config, job), flush=True)
     with trial_folder() as folder:
         job, stock = _run_stock(job, folder)
         patched = _run_patched(job, folder)
         print(verdict.report(stock, patched), flush=True)
+        print(
+            f"\n{verdict.bullets('Where your run differs', caveats.of_a_comparison(config, job, patched))}", flush=True
+        )
         code, conclusion = _judge(job, folder, stock, patched)
     print(verdict.paragraph(conclusion))
     return code
@@ -87,14 +93,26 @@ def _judge(job: Job, folder: Path, stock: Outcome, patched: Outcome) -> tuple[Ex
         return Exit.INCONCLUSIVE, f"NOTHING PROVED: the patched run fell back to TRL's own scoring ({reason})."
     if stock.gradient_norm == 0:
         return Exit.INCONCLUSIVE, "NOTHING PROVED about gradients: both are zero. A group's rewards must differ."
-    if draws := patched.draws:
-        rounded = (
-            f" Rounding changed {draws.different} of {draws.total:,} draws, and both runs trained on stock's tokens."
-        )
-        conclusion += rounded if draws.different else " It draws the very same tokens."
+    conclusion += _sameness(patched)
     off = [name for name, feature in patched.status.features.items() if not feature.active]
     unproved = f" This proves nothing about what did not run: {', '.join(off)}." if off else ""
     return Exit.OK, conclusion + unproved
+
+
+def _sameness(patched: Outcome) -> str:
+    draws = patched.draws
+    if patched.has_noise or patched.had_other_noise:
+        return (
+            " Dropout was kept from dropping anything. In your run it draws other masks than stock TRL's, so samples "
+            "and updates have the same distribution, as with another seed."
+        )
+    if draws is None:
+        return ""
+    if draws.different:
+        return f" Rounding changed {draws.different} of {draws.total:,} draws, and both runs trained on stock's tokens."
+    if patched.precision != "float32":
+        return " It drew the same tokens here. Over a run, rounding will change some."
+    return " It draws the very same tokens."
 
 
 def _advice(switched_off: str) -> str:

@@ -1,16 +1,37 @@
-"""Reads a `--rollouts` file: JSON Lines, one group a line."""
+"""Reads and writes a rollouts file: JSON Lines, one group a line.
+
+Version 1 has texts and rewards. Version 2 adds what a run recorded, under a key that version 1's readers pass over.
+"""
 
 import json
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 SIZE_LIMIT = 256 * 2**20
 _LINE_END = re.compile(r"\r\n?|\n")
 _LARGEST_REWARD = 1e18  # TRL squares rewards in float32.
 
+_REQUIRED = ("prompt", "completions", "rewards")
+_KEY, _VERSION = "grpo_patcher", 2
+RECORDED_SETTINGS: dict[str, type] = {
+    **dict.fromkeys(("per_device_train_batch_size", "gradient_accumulation_steps"), int),
+    **dict.fromkeys(("steps_per_generation", "num_iterations"), int),
+    **dict.fromkeys(("gradient_checkpointing", "mask_truncated_completions"), bool),
+    "beta": float,
+}
+"""Those of GRPOConfig that decide what a run saves."""
+
 Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    completion_ids: list[list[int]]
+    """As they were sampled. Their text may be tokenized in another way."""
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -20,6 +41,7 @@ class Group:
     rewards: list[float]
     reference: str = ""
     """A worked answer, if the line has one as text."""
+    recorded: Recorded | None = None
 
 
 class RolloutsError(ValueError):
@@ -41,6 +63,47 @@ def read_rollouts(path: str | os.PathLike[str]) -> list[Group]:
     if not groups:
         raise RolloutsError(f"{path} holds no rollouts")
     return groups
+
+
+def completion_text(tokenizer: Any, ids: list[int]) -> str:
+    """Without its end token, as the file has it."""
+    has_ended = ids[-1:] == [tokenizer.eos_token_id]
+    return str(tokenizer.decode(ids[: len(ids) - has_ended], clean_up_tokenization_spaces=False))
+
+
+def why_not_writable(path: str) -> str | None:
+    """An earlier recording may be replaced, and no other file."""
+    target = Path(os.path.realpath(path))
+    try:
+        if not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+            return f"{target.parent} is not a folder that takes new files"
+        if not target.exists():
+            return None
+        if not target.is_file():
+            return "it is not a file"
+        with target.open("rb") as file:
+            is_ours = file.read(len(start := f'{{"{_KEY}":'.encode())) in (start, b"")
+    except OSError as error:
+        return error.strerror
+    return None if is_ours else "it exists, and no run recorded it. Choose another name"
+
+
+def write_rollouts(path: str, groups: list[Group], *, append: bool) -> None:
+    """Whole or not at all, so that a run which is killed leaves a file that opens."""
+    target = Path(os.path.realpath(path))
+    content = bytearray(target.read_bytes() if append else b"")
+    for group in groups:
+        fields = {_KEY: {"version": _VERSION, **vars(group.recorded)}} if group.recorded else {}
+        line = json.dumps(fields | {name: getattr(group, name) for name in _REQUIRED}, separators=(",", ":"))
+        _group(_parse(line))  # Raises ValueError for what could not be read back, such as an infinite reward.
+        if len(content) + len(line) < SIZE_LIMIT:
+            content += f"{line}\n".encode()
+    partial = target.with_name(f".{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _text(path: str | os.PathLike[str]) -> str:
@@ -73,7 +136,7 @@ def _parse(line: str) -> Any:
 def _group(fields: Any) -> Group:
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object. Each line holds one, with no brackets around them all")
-    if missing := [name for name in ("prompt", "completions", "rewards") if name not in fields]:
+    if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"it has no {' and no '.join(map(json.dumps, missing))}")
     prompt, completions, rewards = fields["prompt"], fields["completions"], fields["rewards"]
     if not (prompt and (_is_text(prompt) or (isinstance(prompt, list) and all(map(_is_message, prompt))))):
@@ -90,7 +153,28 @@ def _group(fields: Any) -> Group:
     if len(completions) < 2:
         raise ValueError("a group needs at least 2 completions")
     reference = fields["reference"] if _is_text(fields.get("reference")) else ""
-    return Group(prompt, completions, list(map(float, rewards)), reference)
+    recorded = _recorded(fields[_KEY], len(completions)) if isinstance(fields.get(_KEY), dict) else None
+    return Group(prompt, completions, list(map(float, rewards)), reference, recorded)
+
+
+def _recorded(fields: dict[str, Any], count: int) -> Recorded:
+    if (version := fields.get("version")) != _VERSION:
+        raise ValueError(f"it is of version {version!r:.20}, and this grpo-patcher reads up to {_VERSION}")
+    rows, settings = fields.get("completion_ids"), fields.get("settings")
+    if not (isinstance(rows, list) and len(rows) == count and all(map(_are_ids, rows))):
+        raise ValueError('"completion_ids" must hold a list of token ids for each completion')
+    if not isinstance(settings, dict):
+        raise ValueError('"settings" must be an object')
+    known = {name: settings[name] for name in RECORDED_SETTINGS if name in settings}
+    for name, value in known.items():
+        kind = RECORDED_SETTINGS[name]
+        if type(value) not in (kind, int) or not (kind is int) <= value < 10**6:
+            raise ValueError(f"the setting {name} cannot be {json.dumps(value):.40}")
+    return Recorded(rows, known)
+
+
+def _are_ids(row: Any) -> bool:
+    return isinstance(row, list) and all(type(each) is int and 0 <= each < 2**31 for each in row)
 
 
 def _is_text(value: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from patcher._replay.rollouts import Group, Messages, RolloutsError
+from patcher._replay.rollouts import Group, Messages, RolloutsError, completion_text
 
 _SETTINGS = {
     # Plain SGD without clipping: the change in the weights is the gradient.
@@ -91,28 +91,47 @@ class _Replay:
     def __init__(self, groups: Sequence[Group], tokenizer: Any) -> None:
         self._groups = groups
         self._tokenizer = tokenizer
-        self._rows: list[tuple[str, float]] = []
+        self._rows: list[tuple[str | list[int], float]] = []
+        self._ends: set[int] = set()
 
     def follow(self, trainer: Any) -> None:
         """Rows are known by their number: releases tokenize prompts differently, and two groups may have one prompt."""
-        generate_and_score = trainer._generate_and_score_completions
+        generate_and_score, ends = trainer._generate_and_score_completions, trainer.generation_config.eos_token_id
+        self._ends = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
         def noting_rows(inputs: list[dict[str, Any]]) -> Any:
             self._rows = []
             for row, example in enumerate(inputs, start=trainer.accelerator.process_index * len(inputs)):
                 group = self._groups[example["group"]]
                 member = row % len(group.completions)
-                self._rows.append((group.completions[member], group.rewards[member]))
+                self._rows.append((self._completion(group, member), group.rewards[member]))
             return generate_and_score(inputs)
 
         trainer._generate_and_score_completions = noting_rows
 
+    def _completion(self, group: Group, member: int) -> str | list[int]:
+        """The recorded tokens, if they are this tokenizer's for the text."""
+        text, rows = group.completions[member], group.recorded.completion_ids if group.recorded else []
+        if len(rows) == len(group.completions) and max(rows[member], default=0) < len(self._tokenizer):
+            return rows[member] if completion_text(self._tokenizer, rows[member]) == text else text
+        return text
+
     def generate(self, input_ids: Tensor, **ignored: Any) -> Tensor:
-        tokenizer = self._tokenizer
-        tokens = tokenizer([text for text, _ in self._rows], add_special_tokens=False)["input_ids"]
-        completions = [input_ids.new_tensor([*each, tokenizer.eos_token_id]) for each in tokens]
+        tokenizer, texts = self._tokenizer, [each for each, _ in self._rows if isinstance(each, str)]
+        tokenized = iter(tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else ())
+        rows = [[*next(tokenized), tokenizer.eos_token_id] if isinstance(it, str) else it for it, _ in self._rows]
+        width = max(map(len, rows))
+        completions = [input_ids.new_tensor(self._as_one_turn(row, width)) for row in rows]
         padded = torch.nn.utils.rnn.pad_sequence(completions, batch_first=True, padding_value=tokenizer.pad_token_id)
         return torch.cat([input_ids, padded], dim=1)
+
+    def _as_one_turn(self, row: list[int], width: int) -> list[int]:
+        """TRL takes a row to its first end token, or to the batch's width. A tool loop's has one in each turn."""
+        if not self._ends.isdisjoint(row[:-1]):
+            other = next((token for token in row if token not in self._ends), row[0])
+            row = [*(other if token in self._ends else token for token in row[:-1]), row[-1]]
+        has_ended = row and (row[-1] in self._ends or len(row) == width)
+        return row if has_ended else [*row[:-1], self._tokenizer.eos_token_id]
 
     def reward(self, **ignored: Any) -> list[float]:
         return [reward for _, reward in self._rows]

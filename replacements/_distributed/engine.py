@@ -8,6 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 from replacements._distributed import sharding
 from replacements._step_aside import require
 
+FSDP1 = "the model is sharded by FSDP1. Use FSDP2"
+REFERENCE_IN_FSDP1 = "this release of TRL shards the reference model with FSDP1"
+OTHER_PARALLELISM = "accelerate's tensor, context, sequence or expert parallelism is switched on"
 # These average the ranks' gradients, and at most round them.
 _AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
 
@@ -48,6 +51,16 @@ def require_plain_mean(wrapped: Any) -> None:
     if _is_deepspeeds(wrapped):
         has_one_bit = str(wrapped.optimizer_name()).lower().startswith(("onebit", "zeroone"))
         require(not (has_one_bit or wrapped.zero_quantized_gradients()), "DeepSpeed compresses each rank's gradient")
+
+
+def require_plain_zero(config: dict[str, Any]) -> None:
+    """Raises StepAside unless DeepSpeed, with this config, only splits the batch and shards."""
+    splits_rows = (
+        config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 or config.get("sequence_parallel_size", 1) > 1
+    )
+    require(not splits_rows, "DeepSpeed's tensor or sequence parallelism is switched on")
+    require(not config.get("expert_parallel", {}).get("enabled"), "DeepSpeed's expert parallelism is switched on")
+    require(not config.get("compile", {}).get("deepcompile"), "the model is compiled with DeepCompile")
 
 
 def _is_deepspeeds(wrapped: nn.Module) -> bool:

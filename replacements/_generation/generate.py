@@ -143,5 +143,6 @@ def require_enough_work(model: nn.Module, tokens: Tensor, config: Any) -> None:
 def require_plain_call(model: nn.Module, config: Any) -> None:
     """What can be told before any probe."""
     sampling.require_transformers_loop(model)
+    sampling.require_known_bound_arguments(model)
     if config is not None:
         sampling.require_plain(config)

@@ -11,6 +11,7 @@ from replacements._distributed.agreement import agreed
 from replacements._generation import replay, runner
 from replacements._generation.decoding import Carryover, Decoding
 from replacements._generation.parts import KEEP_EVERY_CALL, RUNNER, Part, Parts, Reasons
+from replacements._generation.sampling import without_bound_arguments
 from replacements._generation.state_probe import checking_states
 from replacements._model import dropout
 from replacements._model.compiling import require_compiler_for
@@ -173,6 +174,7 @@ class _Probe:
                 steps.append(output.logits[:, -1].float().clone())
                 drew.append(streams.pop().have_moved())
 
+            hooks.enter_context(without_bound_arguments(model))
             hooks.enter_context(base.register_forward_pre_hook(lambda *_: streams.append(RandomStreams(device))))
             hooks.enter_context(base.register_forward_hook(note))
             precision = hooks.enter_context(noting_precision(model, modules))

@@ -14,6 +14,7 @@ from replacements._step_aside import StepAside, require
 
 _LOOP = ("generate", "_sample", "_prefill", "_get_stopping_criteria")
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
+_FOR_STOP_STRINGS = "tokenizer"
 _BEYOND_THE_TOKENS = ("return_dict_in_generate", "output_attentions", "output_hidden_states", "prefill_chunk_size")
 
 
@@ -25,6 +26,35 @@ def require_transformers_loop(model: Any, methods: tuple[str, ...] = _LOOP) -> N
             require(method is None or is_the_libraries(method), f"the model's {name} was replaced")
 
 
+def require_known_bound_arguments(model: Any) -> None:
+    """Users bind arguments to `generate` with a partial, since TRL passes none but its config."""
+    for name in _bound_arguments(model):
+        is_known = name in (_FOR_STOP_STRINGS, *_CALLBACKS) or name in vars(model.generation_config)
+        require(is_known, f"the model's generate is bound to {name}")
+
+
+def without_bound_arguments(model: Any) -> AbstractContextManager[None]:
+    """For a probe, whose rows must end where it says."""
+    return swapped("generate", [(owner, _unbound(owner.generate)[0]) for owner in _with_partials(model)])
+
+
+def _bound_arguments(model: Any) -> dict[str, Any]:
+    return {name: value for owner in _with_partials(model) for name, value in _unbound(owner.generate)[1].items()}
+
+
+def _with_partials(model: Any) -> list[Any]:
+    owners = dict.fromkeys([without_adapters(model), model])
+    return [owner for owner in owners if isinstance(vars(owner).get("generate"), functools.partial)]
+
+
+def _unbound(method: Any) -> tuple[Any, dict[str, Any]]:
+    """The method without its keywords, and those."""
+    if not isinstance(method, functools.partial):
+        return method, {}
+    inner, keywords = _unbound(method.func)
+    return functools.partial(inner, *method.args), keywords | method.keywords
+
+
 def is_the_libraries(method: Any) -> bool:
     """`verify` and the benchmarks put a replay of their own in place of `generate`."""
     return users_part(method) is None and package_of(method) != "patcher"
@@ -33,8 +63,9 @@ def is_the_libraries(method: Any) -> bool:
 def require_no_code_between_tokens(model: Any, arguments: dict[str, Any]) -> None:
     """A user's might change a setting of the model, such as an adapter's scale, which a trace has baked in."""
     require_transformers_loop(model, ("_get_logits_processor",))
+    given = _bound_arguments(model) | arguments
     for name in _CALLBACKS:
-        require(not arguments.get(name), f"generate is given {name}, which may change the model between tokens")
+        require(not given.get(name), f"generate is given {name}, which may change the model between tokens")
 
 
 def require_plain(config: Any) -> None:

@@ -38,7 +38,11 @@ def require_compiler_for(device: torch.device) -> None:
 
 
 def repays(layers: int, expected_steps: float, device: torch.device) -> bool:
-    return layers * expected_steps >= _CALLS_TO_REPAY.get(device.type, math.inf)
+    return layers * expected_steps >= calls_to_repay(device)
+
+
+def calls_to_repay(device: torch.device) -> float:
+    return _CALLS_TO_REPAY.get(device.type, math.inf)
 
 
 @dataclass

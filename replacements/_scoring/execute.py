@@ -45,6 +45,7 @@ def execute(request: Request, plan: Plan, chunks: Sequence[Sequence[Row]]) -> Sc
     sizes = [(call.gradient, given.distinct or given.tensors["input_ids"].numel()) for call, given, _ in made]
     tokens, with_gradient = sum(size for _, size in sizes), sum(size for gradient, size in sizes if gradient)
     work = Counter(tokens=tokens, with_gradient=with_gradient, calls=len(made), skipped=skipped)
+    work["idle"] = sum(not row.trains for row in plan.rows)
     work["compiled"] = plan.fused.calls - compiled_before if plan.fused else 0
     work.update(activations.report(plan, chosen, sum(call.gradient for call, _, _ in made)))
     if plan.policy.layout == "shared":

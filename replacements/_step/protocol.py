@@ -16,16 +16,18 @@ class Trainer(Protocol):
     ref_model: nn.Module | None
     is_deepspeed_enabled: bool
     beta: float
+    num_generations: int
     num_iterations: int
     loss_type: str
     importance_sampling_level: str
     tools: object
-    # The types of these six belong to transformers and accelerate, and change between their releases.
+    # The types of these seven belong to transformers and accelerate, and change between their releases.
     accelerator: Any
     args: Any
     callback_handler: Any
     control: Any
     optimizer: Any
+    processing_class: Any
     state: Any
     _step: int
     _train_batch_size: int

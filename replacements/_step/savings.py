@@ -83,6 +83,11 @@ class Savings:
         """The work of each step's busiest rank, against the mean."""
         return _imbalance(self.total)
 
+    @property
+    def waiting(self) -> float:
+        """The share of the time in the model that balancing has saved, by the planner's estimate."""
+        return self.total["time_saved"] / max(self.total["time_at_home"], 1)
+
     def _add(self, trainer: Trainer, work: Counter[str]) -> None:
         self.total.update(work)
         self._unlogged.update(work)
@@ -95,6 +100,27 @@ class Savings:
             if self.ranks > 1:
                 metrics[IMBALANCE] = [_imbalance(tally)]
 
+    def why_nothing(self, saved: dict[str, str]) -> dict[str, str]:
+        """For the features that are empty in `saved`."""
+        total = self.total
+        if total["idle"]:
+            skipping = "the rows without a gradient were too few to pay for a model call of their own"
+        elif total["tied_with_noise"]:
+            skipping = "equal rewards left advantages of rounding noise, on which TRL trains"
+        elif total["groups"] and not total["tied"]:
+            skipping = "no group had equal rewards"
+        else:
+            skipping = "no row had an advantage of exactly 0, which even equal rewards may not give"
+        reasons = {
+            "packing": "there was no padding",
+            "sharing": "no model call had two rows with one prompt",
+            "skipping": skipping,
+            "batching": "moving rows would have spared no run of a prompt",
+            "merging": "a step has one micro-batch, or a larger call would not pay or fit",
+            "balancing": "moving rows would not have paid",
+        }
+        return {name: reason for name, reason in reasons.items() if saved.get(name) == ""}
+
     def by_feature(self, *, beside_a_fused_head: bool) -> dict[str, str]:
         """What each feature has saved in all training steps so far. Empty for one that has saved nothing."""
         total, stock = self.total, max(self.total["stock_tokens"], 1)
@@ -106,7 +132,6 @@ class Savings:
             return words.format(f"{total[name]:,}") if total[name] > 0 else ""
 
         padding = total["stock_tokens"] - total["tokens"] - total["shared"] - total["not_generated"]
-        waiting = total["time_saved"] / max(total["time_at_home"], 1)
         return {
             "head": amount(
                 "scored", f"{'passes over the' if beside_a_fused_head else 'the full'} logits of {{}} tokens"
@@ -121,7 +146,7 @@ class Savings:
             or amount("attention", "the recomputation of attention in {} calls")
             or amount("tiled", "memory in {} calls"),
             "fusion": amount("compiled", "operators in {} calls of a layer or an MLP"),
-            "balancing": f"an estimated {waiting:.0%} of the time in the model" * bool(waiting),
+            "balancing": f"an estimated {self.waiting:.0%} of the time in the model" * bool(self.waiting),
             "generation": tokens(total["not_generated"]) or amount("lighter", "operators in {} calls of generate"),
         }
 

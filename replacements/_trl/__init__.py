@@ -14,6 +14,7 @@ _RUNTIME = {
     "generation": ("generate", "rolling_out"),
     "generation_batch": ("keeps_old_logprobs", "scored_in_parts", "served_ahead", "train_dataloader"),
     "loop": ("evaluation_loop", "get_batch_samples", "train", "training_step"),
+    "rewards": ("calculate_rewards",),
     "scores": ("loss_call", "returned_mask", "with_mask"),
     "micro_steps": ("micro_step",),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from patcher import _flags, _status
 from replacements._distributed.agreement import all_reduce_max
-from replacements._model.compiling import Compilation, repays
+from replacements._model.compiling import Compilation, calls_to_repay, repays
 from replacements._step.protocol import Trainer
 
 _SURVEY_STEPS = 4  # What finding each layer's kind costs a `generate`, in the savings of decode steps.
@@ -50,6 +50,11 @@ class CompilePolicy:
             expected, layers = all_reduce_max([self._decode_steps * steps_left // steps_done, self._layers])
             self.compilation.expected_steps = expected if repays(layers, expected, trainer.accelerator.device) else 0
         return bool(self.compilation.expected_steps) and not was_on
+
+    def steps_to_repay(self, trainer: Trainer, steps_done: int) -> float:
+        """The optimizer steps of the shortest run like this one that `auto` would compile."""
+        calls = self._layers * self._decode_steps / steps_done
+        return 1 + calls_to_repay(trainer.accelerator.device) / calls if calls > 0 else math.inf
 
     def why_not(self) -> str | None:
         if self.compilation.expected_steps:

@@ -8,7 +8,7 @@ from torch import nn
 from patcher import _flags
 from replacements._distributed import sharding
 from replacements._distributed.agreement import agreed
-from replacements._distributed.engine import engine_of
+from replacements._distributed.engine import FSDP1, OTHER_PARALLELISM, REFERENCE_IN_FSDP1, engine_of, require_plain_zero
 from replacements._model.inspected import Inspected
 from replacements._model.traits import learns_a_prompt
 from replacements._scoring import extras
@@ -65,7 +65,7 @@ def require_known_engine(trainer: Trainer) -> None:
     kind = accelerator.distributed_type.value
     parallelism = getattr(accelerator, "parallelism_config", None)
     if any(getattr(parallelism, f"{axis}_enabled", False) for axis in ("tp", "cp", "sp", "ep")):
-        raise StepAside("accelerate's tensor, context, sequence or expert parallelism is switched on")
+        raise StepAside(OTHER_PARALLELISM)
     if getattr(trainer, "is_distributed_loading_by_transformers", False):
         raise StepAside("transformers sharded the model as it loaded it")
     if kind.startswith(("NO", "MULTI_")):
@@ -74,22 +74,13 @@ def require_known_engine(trainer: Trainer) -> None:
         return
     if kind == "FSDP":
         if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
-            raise StepAside("the model is sharded by FSDP1. Use FSDP2")
+            raise StepAside(FSDP1)
         if type(trainer.ref_model).__name__ == "FullyShardedDataParallel":
-            raise StepAside("this release of TRL shards the reference model with FSDP1")
+            raise StepAside(REFERENCE_IN_FSDP1)
     elif kind == "DEEPSPEED":
-        _require_plain_zero(accelerator.state.deepspeed_plugin.deepspeed_config)
+        require_plain_zero(accelerator.state.deepspeed_plugin.deepspeed_config)
     else:
         raise StepAside(f"the engine is {kind}")
     if _flags.current().batch_invariant:
         engine = "FSDP2" if kind == "FSDP" else "DeepSpeed"
         raise StepAside(f"under {engine} the ranks make their model calls together, so no row can run alone. Use DDP")
-
-
-def _require_plain_zero(config: dict[str, Any]) -> None:
-    if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 or config.get("sequence_parallel_size", 1) > 1:
-        raise StepAside("DeepSpeed's tensor or sequence parallelism is switched on")
-    if config.get("expert_parallel", {}).get("enabled"):
-        raise StepAside("DeepSpeed's expert parallelism is switched on")
-    if config.get("compile", {}).get("deepcompile"):
-        raise StepAside("the model is compiled with DeepCompile")

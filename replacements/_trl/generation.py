@@ -19,6 +19,7 @@ from replacements._model.costs import size_of
 from replacements._model.swap import swapped
 from replacements._model.weights import Weights
 from replacements._scoring.features import require_enabled
+from replacements._step.clock import GENERATION
 from replacements._step.protocol import Trainer
 from replacements._step_aside import StepAside, require, why_not
 from replacements._trl import release
@@ -32,7 +33,9 @@ def rolling_out(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **k
     state, rollout = state_of(trainer), Rollout()
     if not getattr(trainer, "use_vllm", False) and why_not(lambda: require_enabled(FEATURE)) is None:
         rollout.begins_compiling = state.compile_policy.decide(trainer)
-    with _status.recording(state.history.run), swapped("rollout", [(state, rollout)]):
+    clock = state.history.clock
+    timing = clock.timing(GENERATION if state.in_micro_step else clock.phase)
+    with _status.recording(state.history.run), swapped("rollout", [(state, rollout)]), timing:
         result = method(*args, **kwargs)
         if not rollout.calls:
             _status.report_off(why_not(lambda: require_enabled(FEATURE)) or _other_engine(trainer), FEATURE)
@@ -52,6 +55,7 @@ def _other_engine(trainer: Trainer) -> str:
 def generate(trainer: Trainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     rollout = state_of(trainer).rollout or Rollout()
     rollout.calls += 1
+    state_of(trainer).history.savings.count(plain_generations=1)
     # TRL's first turn is one call on every rank. A `rollout_func` may make none on some.
     waits = rollout.begins_compiling and rollout.calls == 1 and getattr(trainer, "rollout_func", None) is None
     with waiting_for_all() if waits else nullcontext():

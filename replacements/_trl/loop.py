@@ -11,18 +11,22 @@ from patcher._stack import with_stack_room
 from replacements._distributed.agreement import is_single_process
 from replacements._model.modules import walking_quickly
 from replacements._model.swap import swapped
+from replacements._step.clock import REST, UPDATE
 from replacements._step.protocol import Trainer
 from replacements._step.step import Step
-from replacements._trl import overrides, release, sequence_parallel
+from replacements._trl import overrides, recording, release, sequence_parallel
 from replacements._trl.micro_steps import around_micro_step
 from replacements._trl.release import release_of
 from replacements._trl.state import speaks, state_of
+from replacements._trl.summary import summary
 
 
 def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     state = state_of(trainer)
     run = state.history.run
-    with _status.recording(run), swapped("step", [(state, Step(trainer, state.history, 0))]), _cheap_switches():
+    recording.require_writable(trainer)
+    step, timing = Step(trainer, state.history, 0), state.history.clock.timing(REST)
+    with _status.recording(run), swapped("step", [(state, step)]), _cheap_switches(), timing:
         interrupted = False
         try:
             result = with_stack_room(method, *args, **kwargs)
@@ -35,7 +39,7 @@ def train(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs:
             state.inspector.hold_only()
             state.fusion.forget()
     if run.steps and speaks(trainer):
-        _announcements.say(_announcements.summary(run))
+        _announcements.say(summary(trainer))
     return result
 
 
@@ -53,14 +57,20 @@ def get_batch_samples(trainer: Trainer, method: Callable[..., Any], /, *args: An
     return result
 
 
-def training_step(trainer: Trainer, method: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
+def training_step(trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    clock = state_of(trainer).history.clock
+    with clock.timing(clock.phase and UPDATE):
+        return _micro_step(trainer, method, *args, **kwargs)
+
+
+def _micro_step(trainer: Trainer, method: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
     state = state_of(trainer)
     history, step = state.history, state.step
     sequence_parallel.require_if_asked_for(trainer, model)
     with _status.recording(history.run), swapped("in_lockstep", [(state, True)]):
         if step is None:
             return method(model, *args, **kwargs)
-        with _flags.held(), history.savings.in_micro_step(trainer):
+        with _flags.held(), history.savings.in_micro_step(trainer), recording.recording(trainer):
             loss = around_micro_step(trainer, step, lambda: method(model, *args, **kwargs))
     step.remaining -= 1
     if trainer.accelerator.sync_gradients:
@@ -98,6 +108,7 @@ def _end_step(trainer: Trainer, step: Step) -> None:
     run.ranks, run.imbalance = savings.ranks, savings.imbalance
     saved = savings.by_feature(beside_a_fused_head=release_of(trainer).within(">=1.15"))
     run.saved = {name: words for name, words in saved.items() if run.has_been_on(name)}
+    run.why_nothing = savings.why_nothing(run.saved)
     if speaks(trainer):
         state.announcer.after_step(run, release_of(trainer).note, trainer.state.global_step + 1)
 

@@ -10,6 +10,7 @@ from replacements._trl.release import loss_counts_padding, loss_type, release_of
 from replacements._trl.state import state_of
 
 GRADIENT_HOOKS = "the parameters have hooks that see each backward pass"
+TRAINS_EVERY_ROW = "trains every row"
 # In each of these, a row's policy term is a multiple of its advantage.
 _SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo", "rloo")
 _MEANS_OVER_THE_MICRO_BATCH = ("bnpo",)
@@ -22,7 +23,7 @@ def idle_rows(trainer: Trainer, inputs: Inputs) -> list[bool]:
     step_aside_if(state_of(trainer).history.why_not_skipped)
     has_kl_term = getattr(trainer, "beta", 0) != 0 and loss_type(trainer) != "rloo"  # RLOO's penalty is in its rewards.
     if term := "the KL penalty" if has_kl_term else _term_on_every_token(trainer):
-        raise StepAside(f"{term} trains every row")
+        raise StepAside(f"{term} {TRAINS_EVERY_ROW}")
     advantages, mask = inputs.get("advantages"), inputs.get("completion_mask")
     if not (isinstance(advantages, Tensor) and isinstance(mask, Tensor) and advantages.shape[:1] == mask.shape[:1]):
         raise StepAside("the batch does not have an advantage for each row")

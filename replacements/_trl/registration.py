@@ -44,6 +44,8 @@ def register(*, like: str, unknown: tuple[str, ...], note: str) -> Callable[[typ
         wrappers = {name: name for name in ("train", "get_batch_samples", "training_step", "evaluation_loop")}
         if rolls_out := next(filter(vars(trainer_class).get, ("_generate", "_generate_and_score_completions")), None):
             wrappers[rolls_out] = "rolling_out"
+        if "_calculate_rewards" in vars(trainer_class):
+            wrappers["_calculate_rewards"] = "calculate_rewards"
         if known.within("<0.17"):
             wrappers["get_train_dataloader"] = "train_dataloader"
         for name, around in wrappers.items():

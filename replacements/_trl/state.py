@@ -47,10 +47,19 @@ class State:
     """The running pass is one that all ranks make, and the others wait to hear whether its rows may move."""
     rollout: Rollout | None = None
     """Set while a batch is generated."""
+    rewards: list[list[float]] | None = None
+    """On the main process: those of the last generation batch, by group, for all ranks."""
+    recorded_batches: int = 0
+    has_recorded: bool = False
+    """These two are for `PATCHER_RECORD`."""
     loss_call: LossCall | None = None
     generated_rows: list[int] | None = None
     rows_in_a_part: int | None = None
     """These two are for `PATCHER_GENERATION_STEPS`."""
+
+    @property
+    def compile_seconds(self) -> float:
+        return self.compile_policy.compilation.seconds + self.fusion_policy.compilation.seconds
 
     @property
     def merger(self) -> Merger | None:

@@ -7,7 +7,7 @@ import sys
 from tests.support.stacks import installed
 from tests.support.worker import NEW, environment
 
-SMALL = ("--groups", "2", "--device", "cpu")
+SMALL = ("--groups", "2", "--batches", "1", "--device", "cpu")
 FEATURES = ("head", "native", "packing", "sharing", "skipping", "batching")
 _CHAT_TEMPLATE = "{% for m in messages %}<3> {{ m.content }} {% endfor %}{% if add_generation_prompt %}<4>{% endif %}"
 

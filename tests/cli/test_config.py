@@ -1,6 +1,8 @@
 """`--config`. TRL's parser runs in this process, but for the one test that trains."""
 
 import codecs
+import dataclasses
+import json
 import os
 from unittest import mock
 
@@ -13,7 +15,7 @@ from patcher._cli.verifying.config_keys import config_from
 from patcher._cli.verifying.job import AS_SAVED
 from patcher._cli.verifying.options import job_from
 from tests.cli.support import features_on
-from tests.support.stacks import OLD, OLDEST
+from tests.support.stacks import NEW, OLD, OLDEST
 
 _YAML = """\
 # Für die Übung
@@ -76,7 +78,12 @@ def test_the_set_up_comes_from_the_file(read):
     assert job.loading == {"revision": "v2", "attn_implementation": "eager"}
     assert job.quantization == {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     assert (job.lora["r"], job.lora["lora_alpha"], job.lora["target_modules"]) == (8, 32, ["q_proj", "v_proj"])
-    assert job.settings == {"beta": 1e-5, "loss_type": "dr_grpo", "gradient_checkpointing": False}
+    assert job.settings == {
+        "beta": 1e-5,
+        "loss_type": "dr_grpo",
+        "gradient_checkpointing": False,
+        "max_completion_length": 512,
+    }
     assert (job.group_count, job.group_size, job.batch_size) == (2, 6, 3)
 
 
@@ -127,6 +134,12 @@ def test_what_a_trial_cannot_use_is_named_and_changes_nothing(read, tmp_path):
     assert (config.left_out, config.other_engine) == (sorted(_UNUSABLE_KEYS + nested), "use_vllm")
     assert (os.environ["PATCHER_MAX_TOKENS"], os.environ.get("WANDB_PROJECT") == "p") == ("9", False)
     assert job == read(_YAML)[1]
+    assert [each.partition(":")[0] for each in config.effects] == [
+        f"{tmp_path}/missing.json cannot be read, so its engine may be one that we step aside for.",
+        "ZeRO-3 on 8 ranks",
+        "use_vllm",
+        "model_init_kwargs.device_map",
+    ]
 
 
 def test_model_init_kwargs_win_over_the_models_keys_as_in_trl(read):
@@ -136,10 +149,84 @@ def test_model_init_kwargs_win_over_the_models_keys_as_in_trl(read):
     assert job.quantization == {"load_in_4bit": True, "bnb_4bit_compute_dtype": "float16"}
 
 
+def dtype_that_trl_loads(folder, keywords):
+    from trl import ModelConfig
+    from trl.trainer.utils import create_model_from_path
+
+    return str(create_model_from_path(folder, **{"dtype": ModelConfig().dtype} | keywords).dtype)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize("keywords", [{"torch_dtype": "bfloat16"}, {"dtype": "bfloat16", "torch_dtype": "float16"}])
+def test_the_dtype_is_the_one_that_trl_loads(read, workers, saved_model, keywords, as_text):
+    table = json.dumps(keywords)
+    config, job = read(f"model_init_kwargs: {json.dumps(table) if as_text else table}", "m")
+    assert f"torch.{job.dtype}" == workers(NEW, True)(dtype_that_trl_loads, saved_model(), keywords)
+    assert config.effects == [f"model_init_kwargs.torch_dtype: TRL loads {job.dtype} all the same, as here. Set dtype."]
+
+
+def test_every_table_may_be_json_text(read):
+    _, job = read("""chat_template_kwargs: '{"enable_thinking": "false"}'\ngeneration_kwargs: '{"top_k": 3}'""", "m")
+    assert (job.settings["chat_template_kwargs"], job.settings["generation_kwargs"]) == (
+        {"enable_thinking": False},
+        {"top_k": 3},
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "engine", "ranks", "reason"),
+    [
+        ("accelerate_config: fsdp1", "FSDP1", 8, "FSDP1"),
+        ("accelerate_config: fsdp2\nnum_processes: 4", "FSDP2", 4, None),
+        ("use_fsdp: true\nnum_processes: 2", "FSDP1", 2, "FSDP1"),
+        ("fsdp: full_shard\nfsdp_config: {fsdp_version: 1}", "FSDP1", 1, "FSDP1"),
+        ("""fsdp: true\nfsdp_config: '{"version": 1}'""", "FSDP1", 1, "FSDP1"),
+        ("fsdp: true\nnproc_per_node: 4\nnnodes: 2", "FSDP2", 8, None),
+        ("accelerate_config: multi_gpu", "DDP", 8, None),
+        ("accelerate_config: zero2", "ZeRO-2", 8, None),
+        ("deepspeed: {zero_optimization: {stage: 1}, tensor_parallel: {autotp_size: 2}}", "ZeRO-1", 1, "tensor or"),
+        ("accelerate_config: fsdp2\nparallelism_config_cp_size: 2", "FSDP2", 8, "tensor, context"),
+        ("dynamo_backend: inductor", None, 1, "torch.compile"),
+    ],
+)
+def test_the_engine_is_found_wherever_it_is_named(read, content, engine, ranks, reason):
+    launch = read(f"use_cpu: true\n{content}", "m")[0].launch
+    assert (launch.engine, launch.ranks) == (engine, ranks)
+    assert reason in launch.why_not_served if reason else launch.why_not_served is None
+
+
+def test_a_generation_batch_is_cut_and_reused_as_in_the_run_or_that_is_said(read):
+    shape = "num_generations: 4\nper_device_train_batch_size: 2\ngradient_accumulation_steps: 2\nnproc_per_node: 2\n"
+    config, job = read(shape + "generation_batch_size: 24\nnum_iterations: 2", "m")
+    assert (job.rows, job.rows_in_a_step, job.steps_per_batch, config.left_out) == (12, 4, 6, ["nproc_per_node"])
+    config, job = read(shape + "steps_per_generation: 3", "m")
+    assert (job.steps_per_batch, "steps_per_generation: Here each step has" in config.effects[-1]) == (1, True)
+
+
+def test_each_setting_of_trl_is_used_or_known_to_be_idle_or_has_its_effect_stated(read):
+    from trl.scripts.grpo import make_parser
+
+    parser = make_parser()
+    names = {field.name for kind in parser.dataclass_types for field in dataclasses.fields(kind) if field.init}
+    values = {name: parser.get_default(name) for name in names}
+    values = {name: value if isinstance(value, int | float) else None for name, value in values.items()}
+    assert config_from("grpo.yaml", values | {"dtype": "float32", "use_cpu": True}).effects == []
+    (unknown,) = read("env: {PYTORCH_CUDA_ALLOC_CONF: x, WANDB_MODE: y}\nuse_cpu: true", "m")[0].effects
+    assert unknown.startswith("env.PYTORCH_CUDA_ALLOC_CONF: It is not known")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("temperatur: 1\nzzz: 2", r"no setting 'temperatur'\. Did you mean temperature\? .* no setting 'zzz'\.$"),
+        ("torch_dtype: bfloat16", r"no setting 'torch_dtype'\. Did you mean dtype\?$"),
+        ("target_modules: [q_proj]", r"Did you mean lora_target_modules\?$"),
+        ("learning-rate: 1", r"Did you mean learning_rate\?$"),
+        ("max_prompt_length: 9", r"no setting 'max_prompt_length'\.$"),
+        ("min_completion_length: 9", r"no setting 'min_completion_length'\.$"),
+        ("distributed_type: FSDP", "it is accelerate's config"),
+        ("model_init_kwargs: '{dtype}'", "model_init_kwargs is not valid JSON"),
+        ("steps_per_generation: 0", "steps_per_generation must be a whole number"),
         ("1: 2", "no setting '1'"),
         ("beta: 0,04", "beta: invalid float value: '0,04'"),
         ("beta: [1]", "beta takes one number"),
@@ -172,6 +259,7 @@ def test_an_earlier_release_has_its_own_keys_and_defaults(forks, release):
 
 def test_a_config_is_verified_and_nothing_of_it_is_written(verify, saved_model, tmp_path):
     own = f"model_name_or_path: {saved_model()}\nattn_implementation: eager\nbf16: false\nbeta: 4e-2\n"
+    own += "max_completion_length: 30\n"
     batch = "num_generations: 3\nper_device_train_batch_size: 2\ngradient_accumulation_steps: 3\n"
     (tmp_path / "grpo.yaml").write_text(own + batch + _UNUSABLE.format(folder=tmp_path), encoding="utf-16")
     code, output = verify("--config", tmp_path / "grpo.yaml")

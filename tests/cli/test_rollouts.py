@@ -12,6 +12,7 @@ from patcher._replay.rollouts import Group, RolloutsError, read_rollouts
 
 FIELDS = {"prompt": "é\u2028a", "completions": ["b", ""], "rewards": [0, 1.5]}
 GROUP = Group("é\u2028a", ["b", ""], [0.0, 1.5])
+RECORDED = {"version": 2, "completion_ids": [[4, 1], [1]], "settings": {"beta": 0.5}}
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
 
 
@@ -29,6 +30,21 @@ def file(tmp_path):
 def test_marks_line_ends_blank_lines_and_extra_fields_change_nothing(file, encoding, end):
     file.write_bytes(end.join(["", line(id=7), " \t", "", line(reference=None)]).encode(encoding))
     assert read_rollouts(file) == [GROUP, GROUP]
+
+
+def test_version_1_opens_whole_whatever_other_fields_it_has(file):
+    file.write_text(line(version=2, completion_ids="theirs", settings=[], grpo_patcher="0.2.0"), encoding="utf-8")
+    assert read_rollouts(file) == [GROUP]
+
+
+@given(st.text(min_size=1), st.lists(st.tuples(st.text(), st.floats(-1e18, 1e18)), min_size=2, max_size=4))
+def test_what_is_written_is_read_back(tmp_path_factory, prompt, rows):
+    texts, rewards = map(list, zip(*rows, strict=True))
+    group = Group(prompt, texts, rewards, recorded=rollouts.Recorded([[len(each)] for each in texts], {"beta": 0.5}))
+    path = tmp_path_factory.getbasetemp() / "written.jsonl"
+    for append in (False, True):
+        rollouts.write_rollouts(path, [group], append=append)
+    assert read_rollouts(path) == [group, group]
 
 
 def test_files_with_marks_can_be_joined(file):
@@ -58,6 +74,9 @@ def test_chat_prompts_and_references_are_kept(file):
         (line(rewards=[0, "1"]), 'the reward "1"'),
         (line(rewards=[0, float("nan")]), "the reward NaN"),
         (line(rewards=[0, 10**400]), "the reward 1000"),
+        (line(grpo_patcher={"version": 3}), "of version 3, and this grpo-patcher reads up to 2"),
+        (line(grpo_patcher=RECORDED | {"completion_ids": [[1], [-1]]}), '"completion_ids" must'),
+        (line(grpo_patcher=RECORDED | {"settings": {"num_iterations": 0}}), "num_iterations cannot be 0"),
         (line(rewards=[0]), "2 completions and 1 rewards"),
         (line(completions=["a"], rewards=[0]), "at least 2"),
         (line(completions=["a"] * 3, rewards=[0] * 3), "the first group has 2"),

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.cli.support import features_on, trial, with_bitsandbytes
+from tests.cli.support import features_on, with_bitsandbytes
 from tests.cli.test_verify import gradients_one_percent_high
 from tests.support.stacks import NEW, skip_before_torch_2_6
 
@@ -76,25 +76,6 @@ def test_a_quantized_checkpoint_has_its_own_precision_and_a_referee(verify, save
     assert (code, "in 4 bits, LoRA" in output, "bfloat16 on cpu" in output) == (1, True, True), output
     stock, patched = from_referee(output)
     assert (1e-4 < stock < 0.05, patched) == (True, pytest.approx(1, rel=0.1)), output
-
-
-@pytest.fixture
-def doctor(forks, monkeypatch, capsys):
-    """On a healthy installation, which is not checked again."""
-    from patcher import _cli
-    from patcher._cli import import_check, model_check
-    from patcher._cli.verifying import config_file, config_keys
-
-    def run(*arguments):
-        code = _cli.main(["doctor", "--device", "cpu", *map(str, arguments)])
-        return code, capsys.readouterr().out
-
-    found = {"problems": [], "patched": True, "backend": {"name": "cpu", "reason": ""}}
-    monkeypatch.setattr(import_check, "run", lambda **ignored: found)
-    monkeypatch.setattr(_cli.doctor, "_add_transforms", lambda report: True)
-    monkeypatch.setattr(config_file, "understood", config_keys.config_from)
-    monkeypatch.setattr(model_check, "launch", lambda *args: forks(NEW, True, trial, *args))
-    return run
 
 
 def test_doctor_says_what_a_picture_model_gets_with_pictures_and_without(doctor, picture_model):

@@ -43,7 +43,11 @@ def test_in_real_processes_it_survives_a_killed_stock_run_and_reports_everything
     assert "2 recorded groups of 4" in done.stdout
     assert features_on(done.stdout) == set(FEATURES) - {"skipping"}  # So few idle tokens do not pay for a call.
     assert 0 < float(re.search(r"gradient, relative +(\S+)", done.stdout)[1]) < 1e-4
-    assert re.search(r"time, without generation .*x the speed\ncompiling, once for a run +[\d.]+ s\n", done.stdout)
+    times = re.search(
+        r"without generation +\S+ s +(\S+) s .*x the speed\ncompiling, once for a run +(\S+) s\n", done.stdout
+    )
+    assert 0 < float(times[1]) < float(times[2])
+    assert re.search(r"Only a run of over [\d,]+ steps compiles its layers to train", done.stdout)
     assert re.search(r"\npeak memory above idle +\d+ MB +\d+ MB", done.stdout)
     assert re.search(
         r"activations +on .*keeps all 2 layers.*\n +fusion +on .*2 layers and 2 MLPs compiled", done.stdout
@@ -66,6 +70,7 @@ def test_it_matches_on_each_library_stack_with_dropout_in_the_model(verify, save
     assert f"TRL {release}, {'bfloat16' if 'bfloat16' in options else 'float32'} on cpu" in output
     assert {"head", "packing", "sharing"} <= features_on(output)
     assert "Stock TRL is wrong" not in output
+    assert "The model's own dropout was off" in output
 
 
 def test_a_batch_with_no_row_to_skip_proves_nothing_about_skipping(verify, saved_model):
@@ -273,6 +278,10 @@ def test_the_verdict(monkeypatch, capsys, precision, gradient_norm, from_stock, 
         (["./no/such/folder"], "neither a folder nor the name of a model"),
         ([str(Path(__file__).parent)], "it has no config.json"),
         (["model", "--rollouts", str(Path(__file__))], "line 1: it is not JSON"),
+        (["x.yaml"], "Write `--config x.yaml`"),
+        (["x.jsonl"], "Write `--rollouts x.jsonl`"),
+        ([__file__], "is a file. Name the model's folder"),
+        (["model", "--generate", "--batches", "2"], "times one batch"),
         (["model", "--batch-size", "3"], "does not divide"),
         (["model", "--groups", "0"], "at least 1"),
         (["model", "--device", "gpu"], "not a device"),

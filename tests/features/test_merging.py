@@ -49,6 +49,7 @@ def test_the_old_policy_and_reference_passes_follow_the_budget(train_both, relea
     assert (counts[""], counts["40"], counts["1"]) == (4, 8, len(stock.calls))
 
 
+@pytest.mark.slow
 def test_trl_0_18_scores_its_reference_inside_the_loss_and_that_is_merged_too(forks):
     patched, stock = forks.both("0.18.2", training.train, Scenario(ONE_AT_A_TIME | {"beta": 0.1}, lora={}))
     assert_same_update(patched, stock)

@@ -91,6 +91,7 @@ NOT_PLAIN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOT_PLAIN)
 @pytest.mark.usefixtures("trusted")
 def test_other_models_share_by_another_route(workers, release, name):

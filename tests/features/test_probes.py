@@ -264,6 +264,7 @@ def test_running_out_of_memory_in_a_probe_is_neither_a_verdict_nor_the_end_of_th
     assert_same_update(patched, workers(NEW, False)(training.train, scenario))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("trusted")
 def test_the_probes_gradients_reach_no_parameter_and_no_hook(workers):
     assert workers(OLD, True)(traces_of_the_probes) == ([], [])

@@ -14,6 +14,7 @@ from tests.support import training
 from tests.support.comparing import SAVINGS
 from tests.support.stacks import NEW, OLD, OLDEST
 from tests.support.training import Scenario
+from tests.trust.test_status import messages_in
 
 TOKENS, BACKWARD_PASSES = "patcher/tokens_saved", "patcher/backward_passes_saved"
 
@@ -45,7 +46,7 @@ def observe(scenario):
         training.free_calls(scenario),
     ):
         trainer.train()
-    return steps, [line for line in printed.getvalue().splitlines() if line.startswith("grpo-patcher")]
+    return steps, messages_in(printed.getvalue())
 
 
 @pytest.mark.parametrize("release", [OLDEST, OLD, NEW])
@@ -96,13 +97,12 @@ def test_the_line_says_what_stepped_aside_and_is_easy_to_redirect_or_silence(for
     lines = {name: printed for name, (_, printed) in seen.items() if printed}
     assert list(lines) == ["default", "head"]
     assert lines["default"][0].endswith(
-        "Notes: sharing (route: prefix tree). Off: skipping (the KL penalty trains every row); "
-        "activations (gradient checkpointing is off); "
-        "fusion (the run is not known to be long enough to repay compiling); "
-        "generation (the model's generate was replaced)."
+        "\n  Off: skipping (the KL penalty trains every row); activations, generation (see patcher.status)."
     )
-    assert "On: nothing. Off: head" in lines["head"][0]
-    assert handled == [f"patcher INFO {line}" for line in lines["default"]]
+    assert "On: nothing.\n  Off: head" in lines["head"][0]
+    assert handled[0] == f"patcher INFO {lines['default'][0].splitlines()[0]}"
+    assert handled[1].startswith("patcher INFO grpo-patcher: 1 step in ")
+    assert len(handled) == 3  # The table names the command too.
 
     logs = {name: steps[0][0] for name, (steps, _) in seen.items()}
     assert (logs["default"][TOKENS] > 0, logs["default"][BACKWARD_PASSES]) == (True, 0)

@@ -1,6 +1,7 @@
 """What cannot be exact is left alone, part by part, and the model is as it was afterwards."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from unittest import mock
@@ -24,6 +25,7 @@ from tests.generation.sampling import (
     with_tools,
 )
 from tests.support import training
+from tests.support.models import PAD, VOCABULARY, word
 from tests.support.stacks import NEW
 from tests.support.training import Scenario
 
@@ -72,9 +74,46 @@ def wrap_generate(trainer):
     trainer.model.generate = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs))
 
 
+def bind(trainer, **arguments):
+    trainer.model.generate = functools.partial(trainer.model.generate, **arguments)
+
+
+def bind_stop_strings(trainer, *, in_the_config):
+    tokenizer = copy.deepcopy(trainer.processing_class)
+    tokenizer.add_tokens("abcdef")  # transformers finds each token's text by decoding it after this word.
+    stops = {"stop_strings": [word(each) for each in range(3, VOCABULARY, 4)]}
+    trainer.generation_config.update(**stops if in_the_config else {})
+    bind(trainer, tokenizer=tokenizer, **{} if in_the_config else stops)
+
+
+@pytest.mark.parametrize(("in_the_config", "lora"), [(True, None), (False, None), (False, {})])
+def test_stop_strings_with_a_tokenizer_that_is_bound_to_generate(train_both, in_the_config, lora):
+    stopping = functools.partial(bind_stop_strings, in_the_config=in_the_config)
+    patched, stock = train_both(NEW, Scenario(_ONE_STEP, source="model", lora=lora, customise=stopping))
+    assert_same_run(patched, stock)
+    assert parts(patched) == EAGER, reason(patched)
+    assert any(row[-1] == PAD for row in stock.samples[0])
+
+
+class Unchanged:
+    def __call__(self, tokens, scores):
+        return scores
+
+
+def test_a_bound_logits_processor_counts_as_one_that_is_passed(train_both):
+    binding = functools.partial(bind, logits_processor=[Unchanged()])
+    patched, stock = train_both(NEW, sampled(_ONE_STEP, customise=binding))
+    assert_same_run(patched, stock)
+    assert (parts(patched), "given logits_processor" in reason(patched)) == (EAGER - {TRACED}, True)
+
+
 @pytest.mark.parametrize(
     ("scenario", "expected"),
     [
+        (
+            sampled(_ONE_STEP, customise=functools.partial(bind, logits_to_keep=2)),
+            "the model's generate is bound to logits_to_keep",
+        ),
         (generating_with(num_beams=2), "generate uses beam sample"),
         (generating_with(cache_implementation="static"), "the cache is static"),
         (generating_with(use_cache=False), "use_cache is off"),

@@ -65,3 +65,21 @@ def test_an_unknown_name_gets_the_nearest_real_one():
     result = run_python("import patcher", PATCHER_DISABLED="1")
     assert result.returncode == 0
     assert "PATCHER_DISABLED is not a grpo-patcher flag. Did you mean PATCHER_DISABLE?" in result.stderr
+
+
+def test_a_name_that_is_like_no_flag_gets_no_guess(monkeypatch):
+    from patcher import _flags
+
+    monkeypatch.setenv("PATCHER_VERBOSE", "1")
+    with pytest.warns(UserWarning, match=r"PATCHER_VERBOSE is not a grpo-patcher flag\. `grpo-patcher doctor` lists"):
+        _flags.warn_about_unknown_names()
+
+
+def test_a_path_keeps_its_case_and_is_no_switch(monkeypatch):
+    from patcher import _flags
+
+    monkeypatch.setenv("PATCHER_RECORD", "My Run.jsonl")
+    assert _flags.current().record == "My Run.jsonl"
+    monkeypatch.setenv("PATCHER_RECORD", "1")
+    with pytest.raises(ValueError, match="the path of a file"):
+        _flags.current()

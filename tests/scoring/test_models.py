@@ -129,6 +129,7 @@ def test_another_head_has_its_own_logits_scored(workers, release, scenario, reas
     assert max(errors.values()) < 1e-5, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [

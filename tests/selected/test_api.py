@@ -157,6 +157,7 @@ def test_a_wrong_temperature_is_named(temperature):
         score_logits(LOGITS, TARGETS, temperature)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     arguments = ["--length=5", "--vocabulary=300", "--dtype=bfloat16", "--repeats=1"]
     result = run_python(

@@ -132,6 +132,7 @@ def costs_of_a_call(scenario, tokens):
     return costs.waits, costs.copies, patcher.status().features["head"].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "head"),
     [
@@ -150,6 +151,7 @@ def test_more_chunks_bring_no_more_host_waits_or_copies_of_the_heads_gradient(wo
     assert few[2].partition(",")[0] == head
 
 
+@pytest.mark.slow
 def test_a_saved_head_that_is_tied_to_saved_embeddings_is_fused(train_both):
     lora = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
     patched, stock = train_both("1.13.0", Scenario(ONE_AT_A_TIME, model={"tie_word_embeddings": True}, lora=lora))

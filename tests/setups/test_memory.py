@@ -71,5 +71,6 @@ def test_every_pass_is_chunked_and_within_the_budget_or_no_larger_than_trls(work
         assert tokens <= max(limit, _BATCH * (_PROMPT + _COMPLETION)), kind
 
 
+@pytest.mark.slow
 def test_that_measure_sees_trls_full_logits(workers):
     assert all(logits >= _BATCH * _COMPLETION for logits, _ in workers(OLD, False)(peaks, None).values())

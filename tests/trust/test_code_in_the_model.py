@@ -297,6 +297,7 @@ def replace_a_helper_before_the_trainer_loads():
     return train_with(Scenario())
 
 
+@pytest.mark.slow
 def test_also_one_that_was_replaced_before_the_trainer_was_imported(forks):
     patched, stock = forks.both(OLD, replace_a_helper_before_the_trainer_loads)
     assert_same_update(patched, stock)

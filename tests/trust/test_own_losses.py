@@ -405,6 +405,7 @@ def reading_the_old_policys_padding(base):
     return Shaping
 
 
+@pytest.mark.slow
 def test_other_code_that_is_handed_scores_gets_padding_scored_and_training_still_packs(train_both):
     config = {"num_iterations": 2, "temperature": 0.1, "learning_rate": 1e-5}  # Padding then scores below -88.
     patched, stock = train_both(OLD, Scenario(config, subclass=reading_the_old_policys_padding))

@@ -14,10 +14,15 @@ from tests.support.stacks import NEW
 from tests.support.training import Scenario
 
 
+def messages_in(log):
+    """Each starts a line, and its other lines are indented."""
+    return re.findall(r"^grpo-patcher.*(?:\n  +\S.*)*", log, re.MULTILINE)
+
+
 def printed_by(run):
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         run()
-    return [line for line in printed.getvalue().splitlines() if line.startswith("grpo-patcher")]
+    return messages_in(printed.getvalue())
 
 
 def two_trainers():
@@ -38,20 +43,20 @@ def test_a_second_trainer_leaves_the_first_ones_status_and_savings(workers):
     stock = workers(NEW, False)(training.train, Scenario(rewards="distinct", prompt_lengths=(8, 12)))
     assert not any(feature.active for feature in before.features.values())
     assert second.features["skipping"][:2] == (False, "the KL penalty trains every row")
-    assert first.features["skipping"] == (True, "", "nothing")
-    assert "  skipping    on  saved nothing\n" in str(first)
+    assert first.features["skipping"] == (True, "no group had equal rewards", "nothing")
+    assert "  skipping    on  saved nothing; no group had equal rewards\n" in str(first)
     assert first.features["merging"].saved == "2 model calls"
     saved = [int(first.features[name].saved.split()[0]) for name in ("packing", "sharing")]
     assert (sum(saved), min(saved) > 0) == (stock.tokens - tokens, True)
     assert pickle.loads(pickle.dumps(first)).features["merging"].saved == "2 model calls"
 
     start, end = lines
-    assert "Saving nothing so far: skipping, batching. Notes: sharing (route: prefix tree)." in start
-    assert end.startswith("grpo-patcher: after 2 steps. Saved: head, passes over the logits of ")
-    assert (
-        "merging, 2 model calls. On, and saved nothing: skipping, batching. Off: activations, fusion, generation."
-        in end
-    )
+    assert start.splitlines() == [
+        f"grpo-patcher: TRL {NEW}, back end cpu. On: head, native, packing, sharing, skipping, batching, merging.",
+        "  Off: activations (gradient checkpointing is off); generation (see patcher.status).",
+    ]
+    assert end.startswith("grpo-patcher: 2 steps in ")
+    assert re.search(rf"tokens +{stock.tokens - tokens} +{1 - tokens / stock.tokens:.0%} .*\n +model calls +2 ", end)
 
 
 def with_a_bonus_in_odd_steps():
@@ -71,7 +76,9 @@ def with_a_bonus_in_odd_steps():
 
 def test_each_change_is_announced_once(workers):
     (_, off, on, _), status = workers(NEW, True)(with_a_bonus_in_odd_steps)
-    assert off.startswith("grpo-patcher: from step 2. Off: skipping (the entropy bonus trains every row); batching (")
+    assert off.startswith(
+        "grpo-patcher: from step 2. Off: skipping (the entropy bonus trains every row); batching (see"
+    )
     assert on == "grpo-patcher: from step 3. On: skipping, batching."
     assert status.features["skipping"][:2] == (False, "the entropy bonus trains every row; on in 3 of 6 steps")
 
@@ -102,6 +109,8 @@ def test_a_trainer_that_is_not_patched_says_so_once(forks, module, name):
     (message,) = lines + warned
     assert (f"{name} is not patched" in message, bool(warned)) == (True, "GRPO" in name)
     assert all(not each.active and each.reason in message for each in status.features.values())
+    title, reason = str(status).splitlines()
+    assert (f"TRL {NEW}" in title, f"{name} is not patched" in reason) == (True, True)
 
 
 def test_only_a_trainer_has_a_status():

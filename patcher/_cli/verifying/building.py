@@ -1,30 +1,45 @@
 """Builds a trial's trainer: the same one, weight for weight, in every process."""
 
 import math
-import re
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from packaging.version import Version
 from torch import nn
 
-from patcher._cli.verifying import precision
+from patcher._cli.verifying import noise, precision
 from patcher._cli.verifying.batch import groups_for, picture_for, with_fewer_completions
 from patcher._cli.verifying.job import Job
 from patcher._cli.verifying.loading import load
 from patcher._replay.trainer import replaying_trainer
 
-STEPS = 2
-"""On one batch, with a learning rate of 0. The first pays for probes, and for kernels that load or compile."""
 _SAMPLED_TOKENS = 64
-_A_RATE_OF_NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
-def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]:
-    """Also returns the dtype that the model computes in, or would without `in_float32`."""
+class Built(NamedTuple):
+    trainer: Any
+    precision: str
+    """The dtype that the model computes in, or would without `in_float32`."""
+    has_noise: bool
+    had_other_noise: bool
+
+
+def for_this_release(job: Job) -> Job:
+    """TRL 0.16 shuffles its data whatever it is told, and before 0.18 a generation batch is one step's."""
+    if _release() < (0, 17):
+        job = replace(job, batches=1, recorded=job.recorded[-job.group_count :])
+    return replace(job, updates_per_batch=1) if _release() < (0, 18) else job
+
+
+def _release() -> tuple[int, ...]:
     import trl
 
-    release = Version(trl.__version__).release
+    return Version(trl.__version__).release
+
+
+def build_trainer(job: Job, folder: str, *, in_float32: bool, is_compared: bool) -> Built:
+    release = _release()
     on_cpu = job.device == "cpu" or not _has_accelerator()
     torch.manual_seed(0)
     model, processor = load(job, on_cpu=on_cpu)
@@ -36,13 +51,21 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
     model = _with_adapter(model, job)
     if autocast and precision.bits_of(model):
         precision.round_adapter(model)
-    _switch_dropout_off(model)
+    had_other_noise = is_compared and noise.make_harmless(model) and not job.settings.get("disable_dropout")
 
     batch_size = job.batch_size
     if release < (0, 17):  # Each micro-batch holds whole groups.
         batch_size = max(batch_size, 2)
         groups = [with_fewer_completions(group, batch_size) for group in groups]
     settings: dict[str, Any] = {"gradient_checkpointing": True, "max_completion_length": 1024} | job.settings
+    settings["shuffle_dataset"] = False
+    if is_compared and settings.get("neftune_noise_alpha"):
+        settings["neftune_noise_alpha"] = noise.VANISHING
+    micro_batches = job.group_count * len(groups[0].completions) // batch_size
+    if job.updates_per_batch > 1:
+        settings["steps_per_generation"] = micro_batches
+    if job.batches > 1:
+        groups = groups[: job.group_count] + groups
     if job.generate:
         longest = job.settings.get("max_completion_length") or _SAMPLED_TOKENS
         settings["max_completion_length"] = math.ceil(longest * job.share_of_text)
@@ -57,8 +80,9 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
         as_messages=with_pictures,
         pictures=list(map(picture_for, groups)) if with_pictures else (),
         per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=len(groups) * len(groups[0].completions) // batch_size,
-        max_steps=STEPS,
+        gradient_accumulation_steps=micro_batches // job.updates_per_batch,
+        num_iterations=job.iterations,
+        max_steps=job.steps,
         learning_rate=0.0,
         use_cpu=on_cpu,
         bf16=autocast and not in_float32,
@@ -72,7 +96,8 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool) -> tuple[Any, str]
     if in_float32:  # Last, so that the weights have been rounded as in the other trials.
         for each in filter(None, (trainer.model, trainer.ref_model)):
             precision.widen(each)
-    return trainer, dtype
+    has_noise = noise.adapters_dropout(trainer.model) or bool(settings.get("neftune_noise_alpha"))
+    return Built(trainer, dtype, has_noise, had_other_noise)
 
 
 def _has_accelerator() -> bool:
@@ -94,14 +119,3 @@ def _with_adapter(model: Any, job: Job) -> Any:
         if "lora_" in name and not parameter.any():  # While one half is zero, the other has no gradient to compare.
             nn.init.normal_(parameter, std=0.002)
     return model
-
-
-def _switch_dropout_off(model: nn.Module) -> None:
-    """The two runs would draw different masks. A rate may sit in a module, in an attribute, or in the config."""
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        for owner in (module, vars(module).get("config")):
-            for name, value in list(getattr(owner, "__dict__", {}).items()):
-                if isinstance(value, float) and _A_RATE_OF_NOISE.search(name):
-                    setattr(owner, name, 0.0)

@@ -21,6 +21,15 @@ OUR_SETTINGS = (
 _LEAST_SHARE_OF_TEXT = 1 / 16
 
 
+class Launch(NamedTuple):
+    ranks: int = 1
+    engine: str | None = None
+    why_not_served: str | None = None
+    """If there is a reason, TRL's own scoring runs."""
+    unread: tuple[str, ...] = ()
+    """Files that the config names, and that cannot be read."""
+
+
 @dataclass(frozen=True)
 class Config:
     """What holds where no option says otherwise: a `--config` file's values, or these. Most go into the job."""
@@ -37,10 +46,16 @@ class Config:
     group_size: int = 4
     batch_size: int | None = None
     accumulation: int | None = None
+    updates_per_batch: int = 1
+    iterations: int = 1
+    max_steps: int = -1
     other_engine: str | None = None
     """The key by which something other than `generate` samples."""
+    launch: Launch = field(default_factory=Launch)
     left_out: list[str] = field(default_factory=list)
     """The file's keys that a trial does not use."""
+    effects: list[str] = field(default_factory=list)
+    """What those do to the run, in sentences."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +77,14 @@ class Job:
     settings: dict[str, Any]
     """Arguments of GRPOConfig."""
     recorded: list[Group] = field(default_factory=list)
-    """Empty: the trial makes `group_count` up, from the model's vocabulary."""
+    """Batch after batch. Empty: the trial makes groups up, from the model's vocabulary."""
+    batches: int = 1
+    """The generation batches that are timed. The last is compared."""
+    updates_per_batch: int = 1
+    """The optimizer steps that a generation batch is cut into."""
+    iterations: int = 1
     group_count: int = 4
+    """In each generation batch."""
     group_size: int = 4
     batch_size: int = 4
     share_of_text: float = 1
@@ -74,8 +95,21 @@ class Job:
     def rows(self) -> int:
         return self.group_count * self.group_size
 
+    @property
+    def rows_in_a_step(self) -> int:
+        return self.rows // self.updates_per_batch
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.updates_per_batch * self.iterations
+
+    @property
+    def steps(self) -> int:
+        """With a learning rate of 0. The first batch runs twice, and first pays for probes and kernels."""
+        return (1 + self.batches) * self.steps_per_batch
+
     def largest_batch_size(self, limit: int) -> int:
-        return max(n for n in range(1, limit + 1) if self.rows % n == 0)
+        return max(n for n in range(1, limit + 1) if self.rows_in_a_step % n == 0)
 
     def smaller(self) -> "Job | None":
         """One that needs about half the memory: first with fewer rows at a time, and then with shorter ones."""
@@ -109,6 +143,7 @@ class Outcome:
     precision: str
     """The dtype that the model computed in."""
     seconds: float
+    """Of one step, once the run has settled."""
     megabytes: float
     gradient_norm: float
     status: Status
@@ -118,4 +153,11 @@ class Outcome:
     """Part of `seconds`. None if completions were replayed."""
     draws: Draws | None = None
     compile_seconds: float = 0
-    """Spent before the step that was timed."""
+    warm_up_seconds: float = 0
+    """These two are spent once, and are not part of `seconds`."""
+    steps_to_compile: dict[str, float] = field(default_factory=dict)
+    """For each purpose that layers were compiled for, the steps of the shortest run that would do so."""
+    has_noise: bool = False
+    """Dropout in an adapter or NEFTune ran, at a rate that changes nothing."""
+    had_other_noise: bool = False
+    """The model has noise of its own, which was switched off."""

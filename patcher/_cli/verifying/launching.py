@@ -18,8 +18,9 @@ OUT_OF_DISK, OUT_OF_MEMORY = 74, 75
 """A trial's exit codes."""
 _KILLED = -9
 _LINES_OF_LOG = 25
-# These change what several processes do, or what is sampled, and not what a batch's gradient is.
-_LEFT_OUT = ("PATCHER_SEQUENCE_PARALLEL", "PATCHER_GENERATION_STEPS", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+FLAGS_LEFT_OUT = ("PATCHER_SEQUENCE_PARALLEL", "PATCHER_GENERATION_STEPS")
+"""They change what several processes do, or what is sampled, and not what a batch's gradient is."""
+_LEFT_OUT = (*FLAGS_LEFT_OUT, "PATCHER_RECORD", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 class TrialFailed(Exception):

@@ -15,7 +15,8 @@ from patcher._cli.verifying import verdict
 from patcher._cli.verifying.job import DEFAULT_LORA, OUR_SETTINGS, Config, Job
 from patcher._replay.rollouts import SIZE_LIMIT, Group, RolloutsError, read_rollouts
 
-_GROUPS = 4
+_GROUPS, _RECORDED_BATCHES, _MADE_UP_BATCHES = 4, 4, 2
+_OPTION_FOR = {".yaml": "--config", ".yml": "--config", ".jsonl": "--rollouts"}
 _FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}  # As TRL's own option has it.
 
 
@@ -57,6 +58,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help=f"JSON Lines with prompt, completions and rewards, up to {SIZE_LIMIT >> 20} MB (default: synthetic)",
     )
     add("--groups", type=_positive, metavar="N", help=f"groups in the batch (default: {_GROUPS})")
+    add(
+        "--batches",
+        type=_positive,
+        metavar="N",
+        help=f"batches to time (default: up to {_RECORDED_BATCHES} recorded ones, or {_MADE_UP_BATCHES} synthetic)",
+    )
     add("--batch-size", type=_positive, metavar="N", help="rows in a micro-batch (default: one group's)")
     add("--generate", action="store_true", help="compare a whole step, in which the model really samples")
 
@@ -87,24 +94,49 @@ def set_up_from(options: argparse.Namespace, config: Config) -> Job:
         pictures=not options.no_pictures,
         lora=None if adapter else _lora(options.lora_rank, options.lora_targets, config),
         settings=config.settings | dict(options.set),
+        iterations=config.iterations,
     )
 
 
 def job_from(options: argparse.Namespace, config: Config) -> Job:
-    job = set_up_from(options, config)
     groups = _rollouts(options.rollouts) if options.rollouts is not None else []
+    if groups and groups[0].recorded and not config.path:
+        config = _as_recorded(config, groups[0].recorded.settings)
+    job = set_up_from(options, config)
+    if options.generate and options.batches not in (None, 1):
+        raise Stop(Exit.BAD_INPUT, "--generate times one batch, in which both runs are held to the same tokens")
     size = len(groups[0].completions) if groups else config.group_size
     batch_size = options.batch_size or config.batch_size or size
     count = options.groups or _GROUPS
     if not options.groups and config.batch_size and config.accumulation:
-        # One process's share of a step, rounded up to whole groups and whole micro-batches.
-        unit = math.lcm(size, batch_size)
-        count = math.ceil(config.batch_size * config.accumulation / unit) * unit // size
-    recorded = _first_groups(groups, count) if groups else []
-    job = replace(job, recorded=recorded, group_count=len(recorded) or count, group_size=size)
-    if options.batch_size and job.rows % batch_size:
-        raise Stop(Exit.BAD_INPUT, f"--batch-size {batch_size} does not divide the batch's {job.rows} rows")
-    return replace(job, batch_size=job.largest_batch_size(batch_size), generate=options.generate)
+        # One process's share of a generation batch, rounded up to whole groups and whole micro-batches.
+        unit = math.lcm(size, batch_size * config.updates_per_batch)
+        count = math.ceil(config.batch_size * config.accumulation * config.updates_per_batch / unit) * unit // size
+    batches = 1 if options.generate else options.batches or (_RECORDED_BATCHES if groups else _MADE_UP_BATCHES)
+    if groups:
+        count = min(count, len(groups))
+        batches = min(batches, len(groups) // count)
+    updates = math.gcd(config.updates_per_batch, count * size)
+    job = replace(job, batches=batches, updates_per_batch=updates, group_count=count, group_size=size)
+    if options.batch_size and job.rows_in_a_step % batch_size:
+        raise Stop(Exit.BAD_INPUT, f"--batch-size {batch_size} does not divide a step's {job.rows_in_a_step} rows")
+    recorded = _first_batches(groups, count, batches) if groups else []
+    return replace(job, recorded=recorded, batch_size=job.largest_batch_size(batch_size), generate=options.generate)
+
+
+def _as_recorded(config: Config, recorded: dict[str, Any]) -> Config:
+    """Without a config file, the settings of the run that recorded the rollouts stand in."""
+    settings = dict(recorded)
+    accumulation = settings.pop("gradient_accumulation_steps", 1)
+    micro_batches = settings.pop("steps_per_generation", accumulation)
+    return replace(
+        config,
+        batch_size=settings.pop("per_device_train_batch_size", None),
+        accumulation=min(accumulation, micro_batches),
+        updates_per_batch=max(micro_batches // accumulation, 1),
+        iterations=settings.pop("num_iterations", 1),
+        settings=settings,
+    )
 
 
 def _lora(rank: int | None, targets: str | None, config: Config) -> dict[str, Any] | None:
@@ -122,6 +154,10 @@ def _lora(rank: int | None, targets: str | None, config: Config) -> dict[str, An
 
 
 def _model_and_adapter(name: str) -> tuple[str, str | None]:
+    if not isdir(name) and (option := _OPTION_FOR.get(Path(name).suffix.lower())):
+        raise Stop(Exit.BAD_INPUT, f"{name:.200} stands where the model goes. Write `{option} {name:.200}`")
+    if isfile(name):
+        raise Stop(Exit.BAD_INPUT, f"{name} is a file. Name the model's folder, or its name on the Hub")
     if not re.fullmatch(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?", name) and not isdir(name):
         raise Stop(Exit.BAD_INPUT, f"{name!r:.200} is neither a folder nor the name of a model")
     config = Path(name, "adapter_config.json")
@@ -145,10 +181,14 @@ def _rollouts(path: str) -> list[Group]:
         raise Stop(Exit.BAD_INPUT, str(error)) from None
 
 
-def _first_groups(groups: list[Group], count: int) -> list[Group]:
-    """If their rewards leave no gradient, the file's first group that has one takes the last place."""
-    trained = next((number for number, group in enumerate(groups) if len(set(group.rewards)) > 1), 0)
-    return groups[:count] if trained < count else [*groups[: count - 1], groups[trained]]
+def _first_batches(groups: list[Group], count: int, batches: int) -> list[Group]:
+    """The last batch is compared, so it needs a gradient. If none has one, the file's first such group comes in."""
+    trained = [number for number, group in enumerate(groups) if len(set(group.rewards)) > 1]
+    chosen = groups[: count * batches]
+    if trained and trained[0] >= len(chosen):
+        return [*chosen[:-1], groups[trained[0]]]
+    end = max((number // count + 1 for number in trained if number < len(chosen)), default=batches) * count
+    return chosen[end:] + chosen[:end]
 
 
 def _device(text: str) -> str:

@@ -13,26 +13,30 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from patcher._cli.verifying.building import STEPS
-from patcher._cli.verifying.job import Draws
+from patcher._cli.verifying.job import Draws, Job
 from patcher._replay import meter
 
-GENERATING_METHODS = ("_generate", "_generate_and_score_completions")
+_GENERATING_METHODS = ("_generate", "_generate_and_score_completions")
 Drawn = list[list[tuple[Tensor, Tensor]]]
 """For each step of each generation: the rows' own draws, and the probabilities of the tokens that they kept."""
 
 
 class Sampling:
-    """Of the last optimizer step. The first one has the probes, which draw too."""
+    """Of the last generation batch. The first one has the probes, which draw too."""
 
-    def __init__(self, trainer: Any, stocks: Drawn | None, before: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, job: Job, stocks: Drawn | None, before: Callable[[], None], *, has_noise: bool
+    ) -> None:
         self.seconds, self.drawn = 0.0, Drawn()
+        self._first_step = job.steps - job.steps_per_batch
+        # Noise moves torch's own stream, by other amounts in the two runs.
+        self._stream = {"generator": torch.Generator(trainer.accelerator.device).manual_seed(0)} if has_noise else {}
         self._trainer, self._stocks, self._before = trainer, stocks, before
-        name = next(name for name in GENERATING_METHODS if hasattr(trainer, name))
+        name = next(name for name in _GENERATING_METHODS if hasattr(trainer, name))
         setattr(trainer, name, functools.partial(self._generate, getattr(trainer, name)))
 
     def _generate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._trainer.state.global_step < STEPS - 1:
+        if self._trainer.state.global_step < self._first_step:
             return method(*args, **kwargs)
         if not self.drawn:
             self._before()
@@ -46,7 +50,7 @@ class Sampling:
         return result
 
     def _draw(self, multinomial: Callable[..., Tensor], probabilities: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        own = kept = multinomial(probabilities, *args, **kwargs)
+        own = kept = multinomial(probabilities, *args, **kwargs | self._stream)
         if self._stocks is not None:
             kept = self._stocks[len(self.drawn) - 1][len(self.drawn[-1])][0].to(own.device)
         self.drawn[-1].append((own, probabilities.gather(1, kept)))

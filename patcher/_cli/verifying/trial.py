@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,12 @@ from torch import Tensor
 import patcher
 from patcher import _flags
 from patcher._cli.verifying import scores
-from patcher._cli.verifying.building import STEPS, build_trainer
+from patcher._cli.verifying.building import Built, build_trainer, for_this_release
 from patcher._cli.verifying.job import PATCHED, REFEREE, STOCK, SURVEY, Job, Outcome
 from patcher._cli.verifying.launching import OUT_OF_DISK, OUT_OF_MEMORY
 from patcher._cli.verifying.precision import bits_of
-from patcher._cli.verifying.sampling import GENERATING_METHODS, Sampling
-from patcher._replay import meter
-from patcher._stack import with_stack_room
+from patcher._cli.verifying.sampling import Sampling
+from patcher._cli.verifying.timing import timed_training
 from patcher._status import NOTHING, Feature, Status
 
 _Calls = list[tuple[Tensor, ...]]
@@ -32,26 +30,25 @@ _EARLIER = {STOCK: [], PATCHED: [STOCK], REFEREE: [STOCK, PATCHED], SURVEY: []}
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 
 
-class _Measured(Exception):
-    """Ends training with the gradient still in place."""
-
-
 class _NotSaved(Exception):
     """The disk's fault, which says nothing about the run."""
 
 
 def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None]) -> Outcome:
-    if who == PATCHED and _flags.current().compile == "auto":
+    job, would_decide = for_this_release(job), _flags.current().compile == "auto"
+    if who == PATCHED and would_decide:
         os.environ["PATCHER_COMPILE"] = "1"  # As a long run comes to. The first step compiles, and is not timed.
     progress(f"loading {job.model}")
-    trainer, precision = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE)
+    built = build_trainer(job, str(folder / "output"), in_float32=who == REFEREE, is_compared=who != SURVEY)
+    trainer = built.trainer
     calls, reference_calls = _watch_scoring(trainer, progress, alone=who == REFEREE)
+    _reseed_after_generation(trainer)
     stocks = torch.load(folder / "draws", weights_only=True) if job.generate and _EARLIER[who] else None
-    sampling = Sampling(trainer, stocks, reference_calls.clear) if job.generate and who != SURVEY else None
-    if job.generate:
-        _vouch_for_watchers(trainer)
+    sampling = None
+    if job.generate and who != SURVEY:
+        sampling = Sampling(trainer, job, stocks, reference_calls.clear, has_noise=built.has_noise)
     (folder / "training").touch()
-    seconds, megabytes = _train(trainer)
+    times = timed_training(trainer, job)
 
     logprobs, reference_logprobs = (
         {row: values for call in each for row, values in scores.by_row(*call).items()}
@@ -66,22 +63,33 @@ def run_trial(who: str, job: Job, folder: Path, progress: Callable[[str], None])
     for earlier in _EARLIER[who]:
         other = scores.Computed(*torch.load(folder / earlier, mmap=True, weights_only=True))
         differences[earlier] = scores.differences(*((other, computed) if who == REFEREE else (computed, other)))
-    setting = _in_words(trainer, job, precision, sum(map(len, logprobs.values())))
-    status = _status_of(trainer, job, as_proof=who != SURVEY)
-    outcome = Outcome(setting, precision, seconds, megabytes, scores.norm(gradients), status, differences)
-    if state := vars(trainer).get("_patcher_state"):
-        compiling = sum(each.compilation.seconds for each in (state.compile_policy, state.fusion_policy))
-        outcome = replace(outcome, compile_seconds=compiling)
-    return replace(outcome, generation_seconds=sampling.seconds, draws=sampling.compared()) if sampling else outcome
+    return Outcome(
+        _in_words(built, job, [len(each) for each in logprobs.values()]),
+        built.precision,
+        times.step,
+        times.megabytes,
+        scores.norm(gradients),
+        _status_of(trainer, job, as_proof=who != SURVEY),
+        differences,
+        generation_seconds=sampling.seconds / job.steps_per_batch if sampling else None,
+        draws=sampling.compared() if sampling else None,
+        compile_seconds=times.compiling,
+        warm_up_seconds=times.warm_up,
+        steps_to_compile=_steps_to_compile(trainer, job) if would_decide else {},
+        has_noise=built.has_noise,
+        had_other_noise=built.had_other_noise,
+    )
 
 
 def _status_of(trainer: Any, job: Job, *, as_proof: bool) -> Status:
     """A feature that was allowed to skip rows, and found none, has not been put to the test."""
+    if not as_proof and (state := vars(trainer).get("_patcher_state")):
+        state.history.run.why_nothing = {}  # What so small a batch saves says nothing.
     status = patcher.status(trainer)
     if not job.generate:
         status.features["generation"] = Feature(False, "completions are replayed, without --generate")
-    if as_proof and status.features["skipping"].saved == NOTHING:
-        status.features["skipping"] = Feature(False, "no row of this batch was left out of the backward pass")
+    if as_proof and (skipping := status.features["skipping"]).saved == NOTHING:
+        status.features["skipping"] = Feature(False, f"it left no row out, since {skipping.reason}")
     return status
 
 
@@ -106,7 +114,8 @@ def _watch_scoring(trainer: Any, progress: Callable[[str], None], *, alone: bool
         if torch.is_grad_enabled():
             if len(calls) == count:
                 calls.clear()
-            progress(f"step {trainer.state.global_step + 1} of {STEPS}, micro-batch {len(calls) + 1} of {count}")
+            step = f"step {trainer.state.global_step + 1} of {trainer.args.max_steps}"
+            progress(f"{step}, micro-batch {len(calls) + 1} of {count}")
         result = method(*args, **kwargs)
         logprobs = result if isinstance(result, Tensor) else result[0]
         if alone:  # TRL's loss stays, and so do its entropy and its router loss.
@@ -126,42 +135,29 @@ def _watch_scoring(trainer: Any, progress: Callable[[str], None], *, alone: bool
     return calls, reference_calls
 
 
-def _vouch_for_watchers(trainer: Any) -> None:
-    """Ours around generation change no batch. Taken for a user's, they would cost a picture model its kept scores."""
-    if hasattr(trainer, "_patcher_stock_methods"):
-        watchers = {name: method for name, method in vars(trainer).items() if name in GENERATING_METHODS}
-        trainer._patcher_stock_methods = trainer._patcher_stock_methods | watchers
+def _reseed_after_generation(trainer: Any) -> None:
+    """TRL then shuffles the rows, with a stream that noise has moved by other amounts in the two runs."""
+    method = trainer._generate_and_score_completions
+
+    def reseeding(*args: Any, **kwargs: Any) -> Any:
+        batch = method(*args, **kwargs)
+        torch.manual_seed(trainer.state.global_step)
+        return batch
+
+    trainer._generate_and_score_completions = reseeding
 
 
-def _train(trainer: Any) -> tuple[float, float]:
-    """The last step's seconds, and the peak memory of all the steps."""
-    from transformers import TrainerCallback
-
-    device = trainer.accelerator.device
-    starts: list[float] = []
-
-    class Clock(TrainerCallback):  # type: ignore[misc]
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            starts.append(meter.now(device))
-
-        def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-            if len(starts) == STEPS:
-                raise _Measured
-
-    trainer.add_callback(Clock())
-    # Weights that are mapped from a file count as memory only once they have been read.
-    for parameter in trainer.model.parameters():
-        parameter.detach().sum()
-    peak = meter.PeakMemory(device)
-    with contextlib.suppress(_Measured):
-        with_stack_room(trainer.train)  # Stock too: its stack is not as deep here as in the user's program.
-    return meter.now(device) - starts[STEPS - 1], peak.megabytes()
+def _steps_to_compile(trainer: Any, job: Job) -> dict[str, float]:
+    state = vars(trainer).get("_patcher_state")
+    policies = (state.fusion_policy, state.compile_policy) if state else ()
+    return {it.compilation.purpose: it.steps_to_repay(trainer, job.steps) for it in policies if it.compilation.seconds}
 
 
-def _in_words(trainer: Any, job: Job, precision: str, tokens: int) -> str:
+def _in_words(built: Built, job: Job, lengths: list[int]) -> str:
     import trl
 
-    arguments = trainer.args
+    trainer, arguments = built.trainer, built.trainer.args
+    reuse = f", {job.steps_per_batch} steps for each generation batch" * (job.steps_per_batch > 1)
     trained = f"the adapter in {job.adapter}" if job.adapter else f"LoRA of rank {job.lora['r']}" if job.lora else None
     cut = f", cut to {job.share_of_text:.0%} of their length" if job.share_of_text < 1 else ""
     quantized = f" in {bits} bits" if (bits := bits_of(trainer.model)) else ""
@@ -173,12 +169,14 @@ def _in_words(trainer: Any, job: Job, precision: str, tokens: int) -> str:
     elif getattr(trainer.model.config, "vision_config", None) is not None:
         pictures = ", without pictures"
     return (
-        f"{job.model}{quantized}, {trained or 'all weights trained'}{attention}, dropout off\n"
-        f"TRL {trl.__version__}, {precision} on {trainer.accelerator.device}\n"
+        f"{job.model}{quantized}, {trained or 'all weights trained'}{attention}{', with dropout' * built.has_noise}\n"
+        f"TRL {trl.__version__}, {built.precision} on {trainer.accelerator.device}\n"
+        f"{f'{job.batches} batches of ' * (job.batches > 1)}"
         f"{job.group_count} {'recorded' if job.recorded else 'synthetic'} groups of {arguments.num_generations}"
         f"{cut}{pictures}, "
-        f"{tokens:,} completion tokens, batch {arguments.per_device_train_batch_size} "
-        f"x {arguments.gradient_accumulation_steps} accumulation steps"
+        f"completions of {sum(lengths) / max(len(lengths), 1):,.0f} tokens on average\n"
+        f"batch {arguments.per_device_train_batch_size} x {arguments.gradient_accumulation_steps} accumulation steps"
+        f"{reuse}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterable
 
 from patcher._cli.verifying.job import PATCHED, STOCK, Config, Differences, Draws, Job, Outcome
 
@@ -36,7 +37,11 @@ def report(stock: Outcome, patched: Outcome) -> str:
     if not math.isnan(stock.megabytes):
         ratio = f"{patched.megabytes / stock.megabytes:.2f}x the memory" if stock.megabytes >= 1 else ""
         memory = (f"{stock.megabytes:,.0f} MB", f"{patched.megabytes:,.0f} MB", ratio)
-    gains = [_row("", STOCK, PATCHED), *_times(stock, patched), _row("peak memory above idle", *memory)]
+    gains = [
+        _row("a step, once settled", STOCK, PATCHED),
+        *_times(stock, patched),
+        _row("peak memory above idle", *memory),
+    ]
     table = _table("difference from stock", {PATCHED: patched.differences[STOCK], "limit": LIMITS[stock.precision]})
     samples = [_samples(patched.draws, stock.precision)] if patched.draws else []
     return "\n\n".join([stock.setting, str(patched.status), "\n".join(gains), *samples, table])
@@ -47,7 +52,7 @@ def not_used(config: Config, job: Job) -> str:
     shape = {
         "num_generations": (config.group_size, job.group_size),
         "per_device_train_batch_size": (config.batch_size, job.batch_size),
-        "gradient_accumulation_steps": (config.accumulation, job.rows // job.batch_size),
+        "gradient_accumulation_steps": (config.accumulation, job.rows_in_a_step // job.batch_size),
     }
     changes = [f"{name} is {ours}, not {theirs}" for name, (theirs, ours) in shape.items() if ours != theirs]
     lines = [f"Left out of {config.path}: {', '.join(config.left_out) or 'nothing'}."]
@@ -59,16 +64,15 @@ def _times(stock: Outcome, patched: Outcome) -> list[str]:
     def row(name: str, theirs: float, ours: float) -> str:
         return _row(name, f"{theirs:.3g} s", f"{ours:.3g} s", f"{theirs / ours:.2f}x the speed")
 
-    compiling = [_row("compiling, once for a run", "", f"{patched.compile_seconds:.3g} s")] * bool(
-        patched.compile_seconds
-    )
+    once = [_row("compiling, once for a run", "", f"{patched.compile_seconds:.3g} s")] * bool(patched.compile_seconds)
+    once.append(_row("warming up, once for a run", *(f"{each.warm_up_seconds:.3g} s" for each in (stock, patched))))
     if stock.generation_seconds is None or patched.generation_seconds is None:
-        return [row("time, without generation", stock.seconds, patched.seconds), *compiling]
+        return [row("time, without generation", stock.seconds, patched.seconds), *once]
     return [
         row("time of the whole step", stock.seconds, patched.seconds),
         row("  generation", stock.generation_seconds, patched.generation_seconds),
         row("  update", stock.seconds - stock.generation_seconds, patched.seconds - patched.generation_seconds),
-        *compiling,
+        *once,
     ]
 
 
@@ -95,6 +99,14 @@ def _samples(draws: Draws, precision: str) -> str:
 def referees_report(referee: Outcome) -> str:
     columns = {**referee.differences, "limit": limits_against_referee(referee)}
     return _table("difference from the referee", columns)
+
+
+def bullets(title: str, sentences: Iterable[str]) -> str:
+    lines = (
+        textwrap.fill(it, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
+        for it in sentences
+    )
+    return "\n".join([title, *lines])
 
 
 def paragraph(text: str) -> str:
