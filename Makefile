@@ -28,7 +28,7 @@ history: setup  ## Train each minor release of TRL, knowing only the fingerprint
 fingerprints: .venv/.built $(RELEASES) $(EARLIER_PATCHES)  ## Note the structure of every listed TRL release
 	$(BIN)/python -m tests.matrix.fingerprints
 
-sweep: .venv/.built  ## Check every model type in transformers and adapter in peft, and write the tables in docs/models.md
+sweep: .venv/.built  ## Check every model type in transformers and adapter in peft, and write the tables in docs/reference/models.md
 	$(BIN)/python -m tests.sweep
 	$(BIN)/python -m tests.sweep.adapters
 

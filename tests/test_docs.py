@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 from tests.support.stacks import NEW, ROOT
-from tests.support.training import Scenario, build_trainer
+from tests.support.training import Scenario, build_trainer, free_calls
 from tests.trust.test_status import printed_by
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -29,16 +29,24 @@ def prose(page):
     return _BLOCK.sub("", page.read_text())
 
 
+def shape_of(lines):
+    """Without the figures, which differ from run to run."""
+    return [" ".join(re.sub(r"\b\d[\d.,]*%?(?= |$)", "", line).split()) for line in lines]
+
+
 def run_examples(page):
-    """Sessions and samples of the start-up line show a run with a KL penalty. Returns what differs from the page."""
+    """Sessions and samples of the log show a run with LoRA and checkpoints. Returns what differs from the page."""
     import patcher
 
     wrong, names = [], {"patcher": patcher}
     sessions = [code for code in blocks(page, "python") if code.startswith(">>>")]
-    if sessions:
-        names["trainer"] = build_trainer(Scenario(config={"max_steps": 1, "beta": 0.1}, lora={}, source="model"))
-        printed = printed_by(names["trainer"].train)
-        wrong += [text for text in blocks(page, "text") if text.startswith("grpo-") and text.splitlines() != printed]
+    if samples := [text for text in blocks(page, "text") if text.startswith("grpo-patcher")]:
+        scenario = Scenario({"gradient_checkpointing": True}, lora={}, source="model", keeps_layers=True)
+        names["trainer"] = build_trainer(scenario)
+        importlib.import_module("replacements._trl.entry")
+        with free_calls(scenario):
+            printed = shape_of("\n".join(printed_by(names["trainer"].train)).splitlines())
+        wrong += [line for line in shape_of("".join(samples).splitlines()) if line not in printed]
     for code in blocks(page, "python"):
         if code in sessions:
             session = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
@@ -73,6 +81,8 @@ def test_the_commands_exist_and_take_those_options(page):
             _cli._parser().parse_args(words[words.index("-m") + 2 :])
         elif module:
             assert importlib.util.find_spec(module), line
+        elif words[:2] == ["pip", "install"]:
+            assert all((ROOT / word).exists() for word in words[2:] if word.startswith(".")), line
         elif words[:1] == ["make"]:
             assert words[1] in targets, line
 

@@ -15,7 +15,7 @@ from tests.support.forks import Forks
 from tests.support.stacks import ALL_RELEASES, EARLIER_PATCHES, NEW, OLDER_TRANSFORMERS, ROOT
 from tests.support.worker import WorkerError
 
-PAGE = ROOT / "docs" / "compatibility.md"
+PAGE = ROOT / "docs" / "reference" / "releases.md"
 _HEADER = "| TRL | transformers | features that ran | cases | largest difference |\n|---|---|---|---|---|\n"
 
 

@@ -1,4 +1,4 @@
-"""Checks every causal language model in transformers, and writes the table in docs/models.md.
+"""Checks every causal language model in transformers, and writes the table in docs/reference/models.md.
 
 Run as `make sweep`. With family names, `python -m tests.sweep llama gpt2` checks only those, and writes nothing.
 """

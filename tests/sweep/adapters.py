@@ -1,4 +1,4 @@
-"""Trains with every adapter type in peft, stock and patched, and writes their table in docs/models.md.
+"""Trains with every adapter type in peft, stock and patched, and writes their table in docs/reference/models.md.
 
 Run as `make sweep`. With names, `python -m tests.sweep.adapters LILY` checks only those, and writes nothing.
 """

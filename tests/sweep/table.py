@@ -1,4 +1,4 @@
-"""The sweep's results, as docs/models.md shows them."""
+"""The sweep's results, as docs/reference/models.md shows them."""
 
 import re
 from collections import defaultdict
@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from tests.support.stacks import ROOT
 
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "reference" / "models.md"
 _START, _END = "<!-- `make sweep` writes from here -->\n", "<!-- to here -->\n"
 _HEADS = ("fused", "own logits, in chunks", "own logits, whole", "TRL's")
 _ROUTES = ("prefix tree", "forked state", "unpacked mixers", "distinct tokens", "none")
