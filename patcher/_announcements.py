@@ -41,7 +41,8 @@ def say(text: str) -> None:
     _logger.addHandler(handler)  # Only for now: left there, it would double the lines of a later `basicConfig`.
     try:
         with tqdm.external_write_mode(file=sys.stderr):  # The bar is wiped, and drawn again below.
-            if getattr(tqdm, "_instances", None) and not sys.stderr.isatty():  # A log file keeps what was wiped.
+            # A log file keeps what was wiped. A user's stand-in for the stream may only write.
+            if getattr(tqdm, "_instances", None) and not getattr(sys.stderr, "isatty", bool)():
                 print(file=sys.stderr)
             _logger.info("%s", text)
     finally:

@@ -13,7 +13,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support.comparing")
+pytest.register_assert_rewrite("tests.support.comparing", "tests.head.cases", "tests.selected.cases")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -43,7 +43,7 @@ def run_examples(page):
     if samples := [text for text in blocks(page, "text") if text.startswith("grpo-patcher")]:
         scenario = Scenario({"gradient_checkpointing": True}, lora={}, source="model", keeps_layers=True)
         names["trainer"] = build_trainer(scenario)
-        importlib.import_module("replacements._trl.entry")
+        importlib.import_module("replacements._trl.entry")  # `free_calls` needs it loaded.
         with free_calls(scenario):
             printed = shape_of("\n".join(printed_by(names["trainer"].train)).splitlines())
         wrong += [line for line in shape_of("".join(samples).splitlines()) if line not in printed]

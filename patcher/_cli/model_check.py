@@ -34,15 +34,15 @@ def run(options: argparse.Namespace, config: Config) -> dict[str, Any]:
         raise Stop(Exit.PROBLEM, f"{job.model} fails in training ({failure.cause}). {advice}") from None
     features, limit = _in_the_run(outcome.status.features, config), set_up.settings.get("max_completion_length")
     lengths = (
-        f"Completions had {_SAMPLED_TOKENS} tokens{f', and not up to {limit}' * bool(limit)}. Longer ones decide "
-        "what is saved, merged and kept, and which parts of `generation` pay. `verify` tries them."
+        f"Completions had {_SAMPLED_TOKENS} tokens{f', and not up to {limit}' * bool(limit)}. Your lengths and batch "
+        "decide what is saved, merged and kept, and which parts of `generation` pay. `verify` tries them."
     )
     return {
         "name": job.adapter or job.model,
         "setting": outcome.setting,
         "features": {name: {"active": each.active, "reason": each.reason} for name, each in features.items()},
         "left_out": config.left_out,
-        "not_tried": [*caveats.of_the_set_up(config), lengths],
+        "not_tried": [*caveats.of_the_job(config, job), lengths],
     }
 
 

@@ -29,7 +29,7 @@ def main(options: argparse.Namespace) -> int:
         values = config_file.load(options.config)
         check_flags()  # The file may have set some.
         config = config_file.understood(options.config, values)
-    job = job_from(options, config)
+    config, job = job_from(options, config)
     _flags.warn_about_unknown_names()
     if "head" in _flags.current().disable:
         raise Stop(Exit.INCONCLUSIVE, "PATCHER_DISABLE leaves the scoring to TRL, so there is nothing to compare")

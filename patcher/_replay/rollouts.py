@@ -16,13 +16,13 @@ _LARGEST_REWARD = 1e18  # TRL squares rewards in float32.
 
 _REQUIRED = ("prompt", "completions", "rewards")
 _KEY, _VERSION = "grpo_patcher", 2
+_COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "num_iterations")
 RECORDED_SETTINGS: dict[str, type] = {
-    **dict.fromkeys(("per_device_train_batch_size", "gradient_accumulation_steps"), int),
-    **dict.fromkeys(("steps_per_generation", "num_iterations"), int),
-    **dict.fromkeys(("gradient_checkpointing", "mask_truncated_completions"), bool),
-    "beta": float,
+    **dict.fromkeys((*_COUNTS, "max_completion_length", "lora_r"), int),
+    **dict.fromkeys(("gradient_checkpointing", "mask_truncated_completions", "bf16", "use_vllm"), bool),
+    **dict.fromkeys(("beta", "lora_dropout"), float),
 }
-"""Those of GRPOConfig that decide what a run saves."""
+"""Those that decide what a run saves, by their names in TRL's config. Without LoRA the rank is 0."""
 
 Messages = list[dict[str, Any]]
 
@@ -167,8 +167,7 @@ def _recorded(fields: dict[str, Any], count: int) -> Recorded:
         raise ValueError('"settings" must be an object')
     known = {name: settings[name] for name in RECORDED_SETTINGS if name in settings}
     for name, value in known.items():
-        kind = RECORDED_SETTINGS[name]
-        if type(value) not in (kind, int) or not (kind is int) <= value < 10**6:
+        if type(value) not in (RECORDED_SETTINGS[name], int) or not (name in _COUNTS) <= value < 10**9:
             raise ValueError(f"the setting {name} cannot be {json.dumps(value):.40}")
     return Recorded(rows, known)
 

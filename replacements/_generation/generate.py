@@ -145,4 +145,4 @@ def require_plain_call(model: nn.Module, config: Any) -> None:
     sampling.require_transformers_loop(model)
     sampling.require_known_bound_arguments(model)
     if config is not None:
-        sampling.require_plain(config)
+        sampling.require_plain(sampling.with_bound_settings(model, config))

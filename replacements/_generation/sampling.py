@@ -1,5 +1,6 @@
 """What we need of transformers' loop: that it is the one which runs, its settings, and which rows have ended."""
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -31,6 +32,14 @@ def require_known_bound_arguments(model: Any) -> None:
     for name in _bound_arguments(model):
         is_known = name in (_FOR_STOP_STRINGS, *_CALLBACKS) or name in vars(model.generation_config)
         require(is_known, f"the model's generate is bound to {name}")
+
+
+def with_bound_settings(model: Any, config: Any) -> Any:
+    """They win over the config, as in `generate`."""
+    if settings := {name: value for name, value in _bound_arguments(model).items() if name in vars(config)}:
+        config = copy.copy(config)
+        vars(config).update(settings)
+    return config
 
 
 def without_bound_arguments(model: Any) -> AbstractContextManager[None]:

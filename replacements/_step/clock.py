@@ -19,8 +19,8 @@ class Clock:
     def total(self) -> float:
         return sum(self.seconds[phase] for phase in PHASES)
 
-    def share(self, *phases: str) -> float:
-        return sum(self.seconds[phase] for phase in phases) / (self.total or 1)
+    def share(self, phase: str) -> float:
+        return self.seconds[phase] / (self.total or 1)
 
     @contextmanager
     def timing(self, phase: str | None) -> Iterator[None]:

@@ -104,10 +104,10 @@ class Savings:
         """For the features that are empty in `saved`."""
         total = self.total
         if total["idle"]:
-            skipping = "the rows without a gradient were too few to pay for a model call of their own"
-        elif total["tied_with_noise"]:
+            skipping = "a model call of their own for the rows without a gradient would not have paid"
+        elif total["tied"]:
             skipping = "equal rewards left advantages of rounding noise, on which TRL trains"
-        elif total["groups"] and not total["tied"]:
+        elif total["groups"]:
             skipping = "no group had equal rewards"
         else:
             skipping = "no row had an advantage of exactly 0, which even equal rewards may not give"

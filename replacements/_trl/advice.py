@@ -43,7 +43,8 @@ def _features_off(state: State) -> Iterator[_Change]:
             yield gain, f"The update ran as in stock TRL, since {reason}."
         elif "native" in off and run.has_been_on("head"):
             yield gain, f"The head ran without our kernels, since {reason}."
-        elif "generation" in off and state.history.savings.total["plain_generations"]:
+        elif "generation" in off and state.history.savings.total["plain_generations"] and clock.seconds[REWARDS]:
+            # Without that time, rewards count as generation, and may be what took long.
             yield gain, f"Generation ran as in stock TRL, since {reason}."
 
 
@@ -64,11 +65,12 @@ def _equal_rewards(state: State) -> Iterator[_Change]:
     total, skipping = state.history.savings.total, state.history.run.latest.get("skipping")
     if skipping is None or not total["groups"]:
         return
-    tied, noisy = (total[name] / total["groups"] for name in ("tied", "tied_with_noise"))
+    tied = total["tied"] / total["groups"]
     backward = _BACKWARD_SHARE * state.history.clock.share(UPDATE)
     if skipping.active:
-        cause = "equal rewards that left advantages of rounding noise, on which TRL trains"
-        yield backward * noisy, f"Round rewards to multiples of 1/64: {noisy:.0%} of groups had {cause}."
+        noisy = tied - max(total["idle"], total["skipped"]) / max(total["rows"], 1)
+        fact = f"{noisy:.0%} of groups had equal rewards that left advantages of rounding noise, on which TRL trains"
+        yield backward * noisy, f"{fact}. Rewards whose weighted sum is a multiple of 1/64 leave none."
     elif skipping.reason.endswith(TRAINS_EVERY_ROW):
         fact = f"{tied:.0%} of groups had equal rewards, but {skipping.reason}"
         yield backward * tied, f"{fact}. Without that term, which changes the loss, they would need no backward pass."

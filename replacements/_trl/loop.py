@@ -70,7 +70,7 @@ def _micro_step(trainer: Trainer, method: Callable[..., Any], /, model: Any, *ar
     with _status.recording(history.run), swapped("in_lockstep", [(state, True)]):
         if step is None:
             return method(model, *args, **kwargs)
-        with _flags.held(), history.savings.in_micro_step(trainer), recording.recording(trainer):
+        with _flags.held(), history.savings.in_micro_step(trainer), recording.watching_batches(trainer):
             loss = around_micro_step(trainer, step, lambda: method(model, *args, **kwargs))
     step.remaining -= 1
     if trainer.accelerator.sync_gradients:

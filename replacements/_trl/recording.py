@@ -22,6 +22,7 @@ from replacements._distributed.agreement import all_gather
 from replacements._model.swap import swapped
 from replacements._step.clock import REST
 from replacements._step.protocol import Inputs, Trainer
+from replacements._trl.release import loss_type
 from replacements._trl.state import speaks, state_of
 
 BATCHES = 4
@@ -38,7 +39,7 @@ def require_writable(trainer: Trainer) -> None:
         raise ValueError(f"PATCHER_RECORD={path} cannot be written: {problem}")
 
 
-def recording(trainer: Trainer) -> AbstractContextManager[None]:
+def watching_batches(trainer: Trainer) -> AbstractContextManager[None]:
     """For one micro-step. The watcher stands on the trainer, so that it sees what a subclass makes of the batch."""
     path = _flags.current().record
     if path is None or state_of(trainer).recorded_batches >= BATCHES:
@@ -83,10 +84,12 @@ def _groups(trainer: Trainer, tokenizer: Any, rows: list[_Row], *, has_pictures:
     groups = [rows[start : start + size] for start in range(0, len(rows), size)]
     if not rows or len(rows) % size or (rewards is not None and len(rewards) != len(groups)):
         raise ValueError(f"{type(trainer).__name__} does not train on whole groups of {size}")
-    # Before TRL 0.19 the rewards never leave its method. Advantages are as good: they are equal where rewards are.
-    rewards = rewards or [[advantage for *_, advantage in group] for group in groups]
-    result = []
-    for group, group_rewards in zip(groups, rewards, strict=True):
+    result, settings = [], _settings(trainer)
+    for number, group in enumerate(groups):
+        # What matters is which groups train. Where the rewards are not seen, or do not tell, advantages stand in.
+        group_rewards = advantages = [advantage for *_, advantage in group]
+        if rewards and (len(set(rewards[number])) == 1) == (len(set(advantages)) == 1):
+            group_rewards = rewards[number]
         prompt_ids, completions = group[0][0], [completion for _, completion, _ in group]
         texts = [completion_text(tokenizer, each) for each in completions]
         # A picture is not recorded, so its placeholders go. The tokenizer will put its own first token back.
@@ -94,10 +97,14 @@ def _groups(trainer: Trainer, tokenizer: Any, rows: list[_Row], *, has_pictures:
         prompt = tokenizer.decode(
             prompt_ids[start:], skip_special_tokens=has_pictures, clean_up_tokenization_spaces=False
         )
-        result.append(Group(prompt or " ", texts, group_rewards, recorded=Recorded(completions, _settings(trainer))))
+        result.append(Group(prompt or " ", texts, group_rewards, recorded=Recorded(completions, settings)))
     return result
 
 
 def _settings(trainer: Trainer) -> dict[str, Any]:
     values = {name: getattr(trainer.args, name, None) for name in RECORDED_SETTINGS}
+    adapter = getattr(trainer.model, "active_peft_config", None)
+    values |= {"lora_r": getattr(adapter, "r", 0), "lora_dropout": getattr(adapter, "lora_dropout", 0)}
+    values["use_vllm"] = getattr(trainer, "use_vllm", False)
+    values["beta"] = 0 if loss_type(trainer) == "rloo" else values["beta"]  # Its penalty is in the advantages.
     return {name: RECORDED_SETTINGS[name](value) for name, value in values.items() if value is not None}

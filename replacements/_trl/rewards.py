@@ -9,6 +9,8 @@ from torch import Tensor
 from patcher import _flags
 from replacements._step.clock import REWARDS
 from replacements._step.protocol import Trainer
+from replacements._trl.overrides import overridden
+from replacements._trl.release import loss_type
 from replacements._trl.state import state_of
 
 
@@ -19,12 +21,19 @@ def calculate_rewards(trainer: Trainer, method: Callable[..., Any], /, *args: An
         return method(*args, **kwargs)
     with state.history.clock.timing(REWARDS):
         by_function = method(*args, **kwargs)
-    weights, size = getattr(trainer, "reward_weights", None), getattr(trainer, "num_generations", 0)
-    is_known = isinstance(by_function, Tensor) and by_function.shape[1:] == getattr(weights, "shape", None)
-    if is_known and size and len(by_function) % size == 0 and trainer.accelerator.is_main_process:
-        groups = (by_function.detach() * torch.as_tensor(weights, device=by_function.device)).nansum(1).view(-1, size)
-        rows = torch.cat([groups, groups.nanmean(1, keepdim=True)], 1).tolist()  # One wait, just before TRL's own.
-        state.rewards = [row[:-1] for row in rows]
-        is_noisy = [row[0] != row[-1] for row in rows if len(set(row[:-1])) == 1]
-        state.history.savings.count(groups=len(rows), tied=len(is_noisy), tied_with_noise=sum(is_noisy))
+    weights = getattr(trainer, "reward_weights", None)
+    if trainer.accelerator.is_main_process and _decide_the_advantages(trainer, by_function, weights):
+        weighted = by_function.detach() * torch.as_tensor(weights, device=by_function.device)
+        groups = weighted.nansum(1).view(-1, trainer.num_generations).tolist()  # One wait, just before TRL's own.
+        state.rewards = groups
+        state.history.savings.count(groups=len(groups), tied=sum(len(set(group)) == 1 for group in groups))
     return by_function
+
+
+def _decide_the_advantages(trainer: Trainer, by_function: Any, weights: Any) -> bool:
+    """Whether the weighted sums are the rewards that TRL goes on with. RLOO takes its KL penalty off them first."""
+    if not (isinstance(by_function, Tensor) and by_function.shape[1:] == getattr(weights, "shape", None)):
+        return False
+    is_summed = getattr(trainer, "multi_objective_aggregation", "sum_then_normalize") == "sum_then_normalize"
+    is_changed = overridden(trainer, "_calculate_rewards") or (loss_type(trainer) == "rloo" and trainer.beta)
+    return is_summed and not is_changed and len(by_function) % trainer.num_generations == 0

@@ -24,6 +24,7 @@ def summary(trainer: Trainer) -> str:
         "Estimated": _estimated(state),
     }
     lines = [f"grpo-patcher: {steps:,} step{'s' * (steps != 1)} in {_duration(clock.total)}"]
+    lines[0] += ", with this trainer's earlier runs" * (steps > trainer.state.global_step)
     for title, rows in sections.items():
         lines += [f"  {title}", *(_line(*row) for row in rows)] * bool(rows)
     if changes := advice(trainer):
@@ -35,16 +36,14 @@ def summary(trainer: Trainer) -> str:
 def _measured(trainer: Trainer, state: State) -> list[_Row]:
     clock = state.history.clock
 
-    def timed(name: str, remark: str, *phases: str) -> _Row:
-        return name, _duration(sum(clock.seconds[each] for each in phases)), clock.share(*phases), remark
+    def timed(phase: str, remark: str = "") -> _Row:
+        return phase, _duration(clock.seconds[phase]), clock.share(phase), remark
 
-    # Before TRL 0.24 one method generates and scores.
-    scores_too = "_generate" not in trainer._patcher_stock_methods
-    rows = [
-        timed("generation", "and scoring its samples" * scores_too, GENERATION),
-        timed("update", "", UPDATE),
-        timed("the rest", "rewards, optimizer, evaluation, saving", REWARDS, REST),
-    ]
+    # Before TRL 0.24 one method generates and scores, and before 0.19 it computes the rewards too.
+    apart = {"_calculate_rewards": "rewards", "_generate": "scoring"}
+    within = [words for method, words in apart.items() if method not in trainer._patcher_stock_methods]
+    rows = [timed(GENERATION, f"with {' and '.join(within)}" * bool(within)), timed(UPDATE)]
+    rows += [timed(REWARDS)] * ("rewards" not in within) + [timed(REST, "optimizer, evaluation, saving")]
     if compiling := state.compile_seconds:
         rows.append(("compiling", _duration(compiling), None, "once, within the above"))
     if peak := _peak_bytes(device := trainer.accelerator.device):
@@ -60,7 +59,7 @@ def _saved(state: State) -> list[_Row]:
     counts = {
         "tokens": (total["stock_tokens"] - total["tokens"], total["stock_tokens"], "padding, repeated prompts"),
         "backward passes": (total["skipped"], total["rows"], "of rows without a gradient"),
-        "recomputed layers": (total["kept"], total["layers"], "kept in free memory"),
+        "recomputations": (total["kept"], total["layers"], "of layers, kept in free memory"),
         "model calls": (total["merged"], 0, "by merging micro-batches"),
     }
     saved = ((name, *each) for name, each in counts.items() if each[0] > 0)

@@ -10,7 +10,7 @@ import pytest
 
 from patcher import _cli
 from patcher._cli.exits import Stop
-from patcher._cli.verifying import config_file, verdict
+from patcher._cli.verifying import caveats, config_file, verdict
 from patcher._cli.verifying.config_keys import config_from
 from patcher._cli.verifying.job import AS_SAVED
 from patcher._cli.verifying.options import job_from
@@ -66,7 +66,7 @@ def read(tmp_path):
     def run(content, *arguments):
         (path := tmp_path / "grpo.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
         config = config_from(str(path), config_file.load(str(path)))
-        return config, job_from(_cli._parser().parse_args(["verify", *map(str, arguments)]), config)
+        return job_from(_cli._parser().parse_args(["verify", *map(str, arguments)]), config)
 
     with mock.patch.dict(os.environ):
         yield run
@@ -183,6 +183,7 @@ def test_every_table_may_be_json_text(read):
         ("""fsdp: true\nfsdp_config: '{"version": 1}'""", "FSDP1", 1, "FSDP1"),
         ("fsdp: true\nnproc_per_node: 4\nnnodes: 2", "FSDP2", 8, None),
         ("accelerate_config: multi_gpu", "DDP", 8, None),
+        ("accelerate_config: single_gpu", None, 1, None),
         ("accelerate_config: zero2", "ZeRO-2", 8, None),
         ("deepspeed: {zero_optimization: {stage: 1}, tensor_parallel: {autotp_size: 2}}", "ZeRO-1", 1, "tensor or"),
         ("accelerate_config: fsdp2\nparallelism_config_cp_size: 2", "FSDP2", 8, "tensor, context"),
@@ -193,6 +194,14 @@ def test_the_engine_is_found_wherever_it_is_named(read, content, engine, ranks, 
     launch = read(f"use_cpu: true\n{content}", "m")[0].launch
     assert (launch.engine, launch.ranks) == (engine, ranks)
     assert reason in launch.why_not_served if reason else launch.why_not_served is None
+
+
+def test_what_an_engines_own_files_and_a_small_share_of_a_group_change_is_said(read, tmp_path):
+    (tmp_path / "launch.yaml").write_text("mixed_precision: fp16\nnum_processes: 8\ndistributed_type: MULTI_GPU")
+    fsdp = "fsdp: true\nfsdp_config: {activation_checkpointing: true}\nper_device_train_batch_size: 1"
+    config, job = read(f"accelerate_config: {tmp_path}/launch.yaml\n{fsdp}", "m")
+    said = " ".join(caveats.of_the_job(config, job))
+    assert all(each in said for each in ("under float16 autocast", "FSDP's checkpointing", "1 row, and here 8")), said
 
 
 def test_a_generation_batch_is_cut_and_reused_as_in_the_run_or_that_is_said(read):
@@ -221,6 +230,7 @@ def test_each_setting_of_trl_is_used_or_known_to_be_idle_or_has_its_effect_state
         ("temperatur: 1\nzzz: 2", r"no setting 'temperatur'\. Did you mean temperature\? .* no setting 'zzz'\.$"),
         ("torch_dtype: bfloat16", r"no setting 'torch_dtype'\. Did you mean dtype\?$"),
         ("target_modules: [q_proj]", r"Did you mean lora_target_modules\?$"),
+        ("beta1: 0.9", r"Did you mean adam_beta1\?$"),
         ("learning-rate: 1", r"Did you mean learning_rate\?$"),
         ("max_prompt_length: 9", r"no setting 'max_prompt_length'\.$"),
         ("min_completion_length: 9", r"no setting 'min_completion_length'\.$"),
@@ -257,6 +267,7 @@ def test_an_earlier_release_has_its_own_keys_and_defaults(forks, release):
     assert (config.settings["beta"], config.autocast) == ((0, True) if release == OLD else (0.04, False))
 
 
+@pytest.mark.slow
 def test_a_config_is_verified_and_nothing_of_it_is_written(verify, saved_model, tmp_path):
     own = f"model_name_or_path: {saved_model()}\nattn_implementation: eager\nbf16: false\nbeta: 4e-2\n"
     own += "max_completion_length: 30\n"

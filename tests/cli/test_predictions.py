@@ -20,7 +20,7 @@ _BATCH = {"num_generations": 4, "per_device_train_batch_size": 2, "gradient_accu
 _COMMON = _BATCH | {"use_cpu": True, "bf16": False, "max_completion_length": 24, "max_steps": 3, "report_to": "none"}
 _LORA = {"use_peft": True, "lora_target_modules": ["q_proj", "down_proj"]}
 CONFIGS = {
-    "LoRA with dropout": _LORA | {"lora_dropout": 0.05},
+    "LoRA with dropout": _LORA | {"lora_dropout": 0.05, "beta": 0.04},
     "long completions": {"max_completion_length": 400, "max_steps": 1},
     "4 bits": _LORA | {"load_in_4bit": True, "lora_dropout": 0.0},
     "a KL penalty": {"beta": 0.04, "num_iterations": 2},
@@ -169,6 +169,25 @@ def test_a_recorded_file_gives_verify_the_runs_savings(workers, verify, saved_mo
     assert said == done, output
     assert len(savings(output)) == (4 if config else 5)
     assert config or "saved the backward pass of" in output
+
+
+def test_a_recording_brings_its_dropout_and_its_lengths(workers, verify, saved_model, tmp_path):
+    scenario = Scenario({"max_completion_length": 9}, lora={"lora_dropout": 0.1}, source="model")
+    workers(NEW, True)(training.train, scenario, flags={"PATCHER_RECORD": str(path := tmp_path / "run.jsonl")})
+    code, output = verify(saved_model(), "--rollouts", path, "--generate", flags=_EAGER)
+    assert (code, "with dropout" in output, "very same tokens" in output) == (0, True, False), output
+    assert re.search(r"completions of \d tokens .* are not recorded", output)
+
+
+def test_an_untested_release_is_not_taken_for_one_that_asks_for_no_scores(verify, saved_model):
+    code, output = verify(saved_model(), fault=as_an_untested_release, flags=_EAGER)
+    assert (code, "head on" in output) == (0, True), output
+
+
+def as_an_untested_release():
+    from trl import GRPOTrainer
+
+    GRPOTrainer._patcher_release = GRPOTrainer._patcher_release._replace(unknown=("_compute_loss",))
 
 
 @pytest.mark.slow

@@ -122,6 +122,7 @@ def scenarios(draw, loss, *, new):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "loss"), [key for key in SCENARIOS if key[1] in LOSSES])
 @settings(max_examples=7, phases=["generate"])
 @given(data=st.data(), limit=st.one_of(st.integers(10, 120), st.sampled_from(["", 1])))
@@ -245,6 +246,7 @@ def estimated_and_true_bytes(scenario):
     return estimate, peak_bytes(lambda: trainer._get_per_token_logps_and_entropies(model, *batch)[0].sum().backward())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("checkpoints", "keeps"),
     [({}, False), (NON_REENTRANT, False), (NON_REENTRANT, True)],
@@ -337,6 +339,7 @@ def peak_over_weights(scenario):
     return peak_bytes(trainer.train) / sum(each.nbytes for each in trainer.model.parameters())
 
 
+@pytest.mark.slow
 def test_no_probe_keeps_autocasts_copy_of_every_weight(workers):
     config = ONE_AT_A_TIME | NON_REENTRANT | {"bf16": True, "use_cpu": True, "max_steps": 1}
     sizes = {"num_hidden_layers": 16, "hidden_size": 512, "intermediate_size": 1024}

@@ -138,6 +138,7 @@ def _branched(reads, config=None, **others):
     return Scenario({"max_steps": 3} | (config or {}), adapt=functools.partial(with_branch, reads), **EVEN | others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [{}, {"num_iterations": 2} | REENTRANT], ids=["plain", "scored without a gradient first"]
 )

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import torch
 
 from tests.support import training
 from tests.support.comparing import assert_same_logs, assert_same_update
@@ -29,7 +30,7 @@ def file(tmp_path):
         (NEW, Scenario(source="model")),
         (NEW, Scenario({"mask_truncated_completions": True}, source="vllm", evaluate=True)),
         (NEW, Scenario(source="tools")),
-        (NEW, Scenario(trainer="trl.RLOO")),
+        (NEW, Scenario({"beta": 0.0}, trainer="trl.RLOO")),
         (OLD, Scenario(source="vllm")),
     ],
 )
@@ -63,6 +64,28 @@ def test_a_path_that_would_lose_something_stops_the_run_before_it_starts(workers
     with pytest.raises(WorkerError, match=f"PATCHER_RECORD=.* cannot be written: .*{cause}"):
         workers(NEW, True)(training.train, Scenario(), flags={"PATCHER_RECORD": str(tmp_path / name)})
     assert (tmp_path / "data.jsonl").read_text() == mine
+
+
+def one_reward_missing(trainer):
+    trainer.reward_funcs[0] = lambda completions, **ignored: [None, 1.0, 1.0, 1.0] * (len(completions) // 4)
+
+
+def with_a_bonus(base):
+    class WithABonus(base):
+        def _calculate_rewards(self, *args):
+            rewards = super()._calculate_rewards(*args)
+            return rewards + torch.arange(len(rewards))[:, None]
+
+    return WithABonus
+
+
+@pytest.mark.parametrize(
+    ("scenario", "distinct"),
+    [(Scenario(customise=one_reward_missing), 1), (Scenario(rewards="equal", subclass=with_a_bonus), 4)],
+)
+def test_a_group_is_tied_in_the_file_if_it_was_in_the_run(workers, file, scenario, distinct):
+    workers(NEW, True)(training.train, scenario, flags={"PATCHER_RECORD": str(file)})
+    assert [len(set(group.rewards)) for group in read(file)] == [distinct] * 4
 
 
 def infinite_at_first(trainer):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import re
+import sys
 import time
 
 import pytest
@@ -49,14 +50,33 @@ def test_each_phase_gets_its_own_time_and_a_log_file_can_be_read(workers):
     start, table = messages_in(log)  # So neither is on the progress bar's line.
     assert "it/s]" in log.partition(start)[0]
     assert (len(start.splitlines()), table.isascii(), max(map(len, table.splitlines())) <= 80) == (2, True, True)
-    rows = [re.search(rf"\n    {name} +(\S+) s +(\d+)%", table) for name in ("generation", "update", "the rest")]
+    rows = [
+        re.search(rf"\n    {name} +(\S+) s +(\d+)%", table) for name in ("generation", "update", "rewards", "the rest")
+    ]
     seconds = [float(row[1]) for row in rows]
     # A pause is a lower bound on any machine. Had one been counted twice, the sum would be off.
-    assert all(each > times * _PAUSE - 0.06 for each, times in zip(seconds, (2, 1, 3), strict=True))
-    assert sum(seconds) == pytest.approx(float(re.search(r"1 step in (\S+) s", table)[1]), abs=0.21)
-    assert sum(int(row[2]) for row in rows) == pytest.approx(100, abs=2)
+    assert all(each > times * _PAUSE - 0.06 for each, times in zip(seconds, (2, 1, 3, 0), strict=True))
+    assert sum(seconds) == pytest.approx(float(re.search(r"1 step in (\S+) s", table)[1]), abs=0.26)
+    assert sum(int(row[2]) for row in rows) == pytest.approx(100, abs=2.5)
     assert int(re.search(r"peak memory +([\d,]+) MB", table)[1].replace(",", "")) > 100
     assert "Estimated" not in table
+
+
+class Tee:
+    def write(self, text):
+        sys.__stderr__.write(text)
+
+    def flush(self):
+        pass
+
+
+def steps_with_a_tee():
+    with contextlib.redirect_stderr(Tee()):
+        return len(training.train(Scenario({"disable_tqdm": False})).gradients)
+
+
+def test_a_stream_that_only_writes_is_enough(workers):
+    assert workers(NEW, True)(steps_with_a_tee) == 2
 
 
 def rewarding(value, trainer):
@@ -71,10 +91,10 @@ def test_rounding_noise_is_named_as_the_reason_and_the_suggested_rewards_are_ski
     log, status = workers(NEW, True)(logged, eight_rewards_of(0.1))
     noise = "equal rewards left advantages of rounding noise, on which TRL trains"
     assert status.features["skipping"] == (True, noise, "nothing")
-    assert suggestions(log)[0].startswith("Round rewards to multiples of 1/64: 100% of groups")
+    assert suggestions(log)[0].startswith("100% of groups had equal rewards that left advantages of rounding noise")
     log, status = workers(NEW, True)(logged, eight_rewards_of(round(0.1 * 64) / 64))
     assert status.features["skipping"] == (True, "", "the backward pass of 16 of 16 rows")
-    assert "Round rewards" not in log
+    assert "rounding" not in log
 
 
 def hooked(trainer):

@@ -59,6 +59,7 @@ def test_every_part_is_on(train_both, release, name):
     assert patched.tokens < stock.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tiny", ["qwen3_5_text", "lfm2", "falcon_h1", "nemotron_h", "falcon_mamba", "gemma4_text"])
 @pytest.mark.parametrize("graphs", ["0", "1"])
 def test_hybrids_and_reused_keys(train_both, tiny, graphs):

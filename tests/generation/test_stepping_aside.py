@@ -114,6 +114,7 @@ def test_a_bound_logits_processor_counts_as_one_that_is_passed(train_both):
             sampled(_ONE_STEP, customise=functools.partial(bind, logits_to_keep=2)),
             "the model's generate is bound to logits_to_keep",
         ),
+        (sampled(_ONE_STEP, customise=functools.partial(bind, use_cache=False)), "use_cache is off"),
         (generating_with(num_beams=2), "generate uses beam sample"),
         (generating_with(cache_implementation="static"), "the cache is static"),
         (generating_with(use_cache=False), "use_cache is off"),

@@ -5,8 +5,6 @@ import pytest
 from replacements._ops.head import tiling
 from tests.kernels import sanitized
 
-pytest.register_assert_rewrite("tests.head.cases", "tests.selected.cases")
-
 
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):

@@ -161,6 +161,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "scenario", "reason"), REFUSED.values(), ids=REFUSED)
 @pytest.mark.usefixtures("trusted")
 def test_otherwise_trl_runs_with_one_warning(train_both, version, scenario, reason):

@@ -17,7 +17,7 @@ FILES = (
     *("trust/test_composed.py", "trust/test_edited_releases.py", "patcher/test_hook.py", "cli/test_set_ups.py"),
     *("cli/test_run.py", "cli/test_doctor.py", "cli/test_diff.py", "features/test_generation_steps.py"),
     *("features/test_verdicts.py", "generation/test_dropout.py", "parity/test_half_precision.py"),
-    *("parity/test_other_trainers.py", "features/test_invariance.py"),
+    *("parity/test_other_trainers.py", "features/test_invariance.py", "scoring/test_old_masks.py"),
 )
 _OTHER_LIBRARIES = {*ALL_RELEASES, *EARLIER_PATCHES, *OLDER_TRANSFORMERS} - {NEW}
 _OTHER_RELEASE = re.compile(rf"[\[-]({'|'.join(map(re.escape, _OTHER_LIBRARIES))})[\]-]")

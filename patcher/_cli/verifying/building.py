@@ -51,7 +51,6 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool, is_compared: bool)
     model = _with_adapter(model, job)
     if autocast and precision.bits_of(model):
         precision.round_adapter(model)
-    had_other_noise = is_compared and noise.make_harmless(model) and not job.settings.get("disable_dropout")
 
     batch_size = job.batch_size
     if release < (0, 17):  # Each micro-batch holds whole groups.
@@ -90,6 +89,9 @@ def build_trainer(job: Job, folder: str, *, in_float32: bool, is_compared: bool)
     )
     if job.device != "auto" and trainer.accelerator.device.type != job.device.partition(":")[0]:
         raise ValueError(f"torch finds no device {job.device}: the trainer chose {trainer.accelerator.device}")
+    if job.lora and "ref" in model.peft_config:  # TRL copies an adapter that it did not make. A new one needs none.
+        model.delete_adapter("ref")
+    had_other_noise = is_compared and noise.make_harmless(trainer.model)
     if trainer.ref_model is not None and trainer.ref_model.dtype != model.dtype:
         trainer.ref_model.float()  # TRL 0.26 loads it as it was saved, whose rounding the limits do not allow for.
     dtype = precision.narrowest(trainer.model, autocast=autocast)

@@ -8,16 +8,20 @@ from patcher._cli.verifying.job import Config, Job, Outcome
 from patcher._cli.verifying.launching import FLAGS_LEFT_OUT
 
 
-def of_the_set_up(config: Config) -> list[str]:
-    flags = (name for name in FLAGS_LEFT_OUT if os.environ.get(name))
-    return [
-        *config.effects,
-        *(f"{name}: It was not set here, and may change each feature and figure." for name in flags),
-    ]
+def of_the_job(config: Config, job: Job) -> Iterator[str]:
+    yield from config.effects
+    for name in filter(os.environ.get, FLAGS_LEFT_OUT):
+        yield f"{name}: It was not set here, and may change each feature and figure."
+    share = (config.batch_size or 0) * (config.accumulation or 0)
+    if 0 < share < job.rows_in_a_step and share * config.updates_per_batch % job.group_size:
+        yield (
+            f"In a step each rank of the run has {share} row{'s' * (share > 1)}, and here {job.rows_in_a_step}, to "
+            "hold whole groups. So `sharing` and `merging` gain less than here, unless `balancing` brings groups together."
+        )
 
 
 def of_a_comparison(config: Config, job: Job, patched: Outcome) -> Iterator[str]:
-    yield from of_the_set_up(config)
+    yield from of_the_job(config, job)
     if not job.recorded:
         lengths = "prompts' lengths" if job.generate else "lengths"
         yield (

@@ -24,12 +24,11 @@ _INERT = re.compile(
 _OF_THE_LAUNCH = re.compile(
     r".*(fsdp|deepspeed|vllm|parallelism|transformers_(paged|continuous)|zero|offload_.*_device).*|(ds3|ddp|rdzv)_.*"
     r"|accelerate_config|config_file|num_(processes|machines)|nproc_per_node|nnodes|multi_gpu|main_process_.*|gpu_ids"
-    r"|(machine|node)_rank|master_(addr|port)|standalone|dynamo_.*"
+    r"|(machine|node)_rank|master_(addr|port)|standalone|dynamo_.*|mixed_precision"
 )
 _EFFECTS = {
     "fp16": "The run computes under float16 autocast, and this trial does not. Its times and rounding are others",
     "tf32": "The run's float32 products are faster than here, so the host's time weighs more",
-    "mixed_precision": "The launcher may switch autocast on. Here it follows bf16 alone",
     "auto_find_batch_size": "The run may settle on a smaller batch",
     "torch_empty_cache_steps": "Emptying the allocator's cache takes time, with or without us",
     "ddp_static_graph": "With several ranks, `merging`, `batching` and `balancing` step aside in training",
@@ -65,6 +64,10 @@ def effects_of(left_out: list[str], values: dict[str, Any], launch: Launch) -> I
 def _of_the_launch(launch: Launch) -> Iterator[str]:
     for path in launch.unread:
         yield f"{path} cannot be read, so its engine may be one that we step aside for."
+    if launch.has_float16:
+        yield f"mixed_precision: {_EFFECTS['fp16']}."
+    if launch.has_fsdps_checkpoints:
+        yield "FSDP's checkpointing is not used here. With it `activations` keeps no layer, and the update gains less."
     if launch.engine == "FSDP":
         yield "FSDP's version is not given. Under FSDP1 we step aside."
     if launch.engine and not launch.why_not_served:
@@ -72,7 +75,8 @@ def _of_the_launch(launch: Launch) -> Iterator[str]:
         is_sharded = launch.engine.startswith("FSDP") or launch.engine in ("ZeRO-3", "DeepSpeed")
         yield (
             f"{launch.engine}{ranks}: One process was tried. So `balancing` was not, nor the time that ranks "
-            f"talk, and the run spends half as much of its free memory on speed.{f' {_SHARDED}.' * is_sharded}"
+            f"communicate. The run spends a quarter of its free memory on speed, "
+            f"and not half.{f' {_SHARDED}.' * is_sharded}"
         )
 
 

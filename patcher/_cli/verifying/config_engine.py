@@ -21,17 +21,18 @@ def launch_of(values: dict[str, Any], parsed: dict[str, Any]) -> Launch:
     """`values` are the file's, with its launcher's keys, and `parsed` TRL's."""
     unread: list[str] = []
     launcher = _accelerates_file(values, unread) | values
-    kind, ranks = launcher.get("distributed_type"), _ranks(launcher, parsed)
+    kind, fsdp = launcher.get("distributed_type"), _table(parsed.get("fsdp") and parsed.get("fsdp_config"), unread)
+    ranks = 1 if kind in ("NO", False) and "num_processes" not in values else _ranks(launcher, parsed)
     name, reason = "DDP" if ranks > 1 else None, None
     if parsed.get("fsdp") or launcher.get("use_fsdp") or kind == "FSDP":
-        version = _fsdp_version(launcher, parsed, unread)
+        version = _fsdp_version(launcher, parsed, fsdp, is_unread=bool(unread))
         name, reason = f"FSDP{version or ''}", engine.FSDP1 if version == 1 else None
     elif parsed.get("deepspeed") or launcher.get("use_deepspeed") or kind == "DEEPSPEED":
         config = _table(parsed.get("deepspeed") or launcher.get("deepspeed_config_file"), unread)
         stage = config.get("zero_optimization", {}).get("stage", "auto")
         stage = launcher.get("zero_stage") if stage == "auto" else stage
         name = "DeepSpeed" if stage is None else f"ZeRO-{stage}"
-        reason = why_not(lambda: engine.require_plain_zero(config))
+        reason = why_not(lambda: engine.require_plain_zero({key: it for key, it in config.items() if it != "auto"}))
     elif launcher.get("use_megatron_lm") or kind in ("MEGATRON_LM", "XLA"):
         reason = f"the engine is {kind or 'MEGATRON_LM'}"
     sizes = launcher | _table(parsed.get("parallelism_config"), unread)
@@ -39,7 +40,8 @@ def launch_of(values: dict[str, Any], parsed: dict[str, Any]) -> Launch:
         reason = engine.OTHER_PARALLELISM
     if str(launcher.get("dynamo_backend") or "no").lower() != "no":
         reason = reason or "the model is compiled with torch.compile"
-    return Launch(ranks, name, reason, tuple(unread))
+    checkpoints = bool(fsdp.get("activation_checkpointing") or (launcher | fsdp).get("fsdp_activation_checkpointing"))
+    return Launch(ranks, name, reason, tuple(unread), launcher.get("mixed_precision") == "fp16", checkpoints)
 
 
 def _accelerates_file(values: dict[str, Any], unread: list[str]) -> dict[str, Any]:
@@ -85,14 +87,15 @@ def _ranks(launcher: dict[str, Any], parsed: dict[str, Any]) -> int:
     )
 
 
-def _fsdp_version(launcher: dict[str, Any], parsed: dict[str, Any], unread: list[str]) -> int | None:
+def _fsdp_version(
+    launcher: dict[str, Any], parsed: dict[str, Any], own: dict[str, Any], *, is_unread: bool
+) -> int | None:
     """None if it stands in a file that cannot be read."""
     import transformers
 
-    own = _table(parsed.get("fsdp_config"), unread) if parsed.get("fsdp") else {}
     if version := own.get("version") or own.get("fsdp_version") or launcher.get("fsdp_version"):
         return int(version)
-    if unread:
+    if is_unread:
         return None
     # accelerate's launcher has FSDP1 as its default. transformers changed its own between 5.0 and 5.12.
     release = Version(transformers.__version__)

@@ -10,6 +10,8 @@ _SYNONYMS = (
     {"gradient_checkpointing", "activation_checkpointing"},
     {"evaluation_strategy", "eval_strategy"},
     {"model", "model_name", "model_name_or_path"},
+    {"lora_rank", "lora_r"},
+    {"kl_coef", "beta"},
     {"max_new_tokens", "max_completion_length"},
 )
 
@@ -31,7 +33,7 @@ def refuse_unknown(names: Iterable[Any], known: set[str]) -> None:
 def _hint(name: str, known: set[str]) -> str:
     name = name.lower().replace("-", "_")
     synonyms = (each for names in _SYNONYMS if name in names for each in sorted(names))
-    meant = [each for each in (name, *synonyms, f"lora_{name}") if each in known]
+    meant = [each for each in (name, *synonyms, f"lora_{name}", f"adam_{name}") if each in known]
     meant += [each for each in difflib.get_close_matches(name, known, cutoff=0.7) if _is_a_slip(name, each)]
     return f" Did you mean {meant[0]}?" if meant else ""
 

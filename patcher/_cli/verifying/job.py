@@ -28,6 +28,8 @@ class Launch(NamedTuple):
     """If there is a reason, TRL's own scoring runs."""
     unread: tuple[str, ...] = ()
     """Files that the config names, and that cannot be read."""
+    has_float16: bool = False
+    has_fsdps_checkpoints: bool = False
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,8 @@ def set_up_from(options: argparse.Namespace, config: Config) -> Job:
     )
 
 
-def job_from(options: argparse.Namespace, config: Config) -> Job:
+def job_from(options: argparse.Namespace, config: Config) -> tuple[Config, Job]:
+    """Also returns the config, which a recorded file may have filled in."""
     groups = _rollouts(options.rollouts) if options.rollouts is not None else []
     if groups and groups[0].recorded and not config.path:
         config = _as_recorded(config, groups[0].recorded.settings)
@@ -121,7 +122,8 @@ def job_from(options: argparse.Namespace, config: Config) -> Job:
     if options.batch_size and job.rows_in_a_step % batch_size:
         raise Stop(Exit.BAD_INPUT, f"--batch-size {batch_size} does not divide a step's {job.rows_in_a_step} rows")
     recorded = _first_batches(groups, count, batches) if groups else []
-    return replace(job, recorded=recorded, batch_size=job.largest_batch_size(batch_size), generate=options.generate)
+    job = replace(job, recorded=recorded, batch_size=job.largest_batch_size(batch_size), generate=options.generate)
+    return config, job
 
 
 def _as_recorded(config: Config, recorded: dict[str, Any]) -> Config:
@@ -129,8 +131,14 @@ def _as_recorded(config: Config, recorded: dict[str, Any]) -> Config:
     settings = dict(recorded)
     accumulation = settings.pop("gradient_accumulation_steps", 1)
     micro_batches = settings.pop("steps_per_generation", accumulation)
+    rank, dropout = settings.pop("lora_r", DEFAULT_LORA["r"]), settings.pop("lora_dropout", 0)
+    unrecorded = "The weights' dtype and quantization, the adapter's targets and the loss are not recorded"
     return replace(
         config,
+        lora=DEFAULT_LORA | {"r": rank, "lora_dropout": dropout} if rank else None,
+        autocast=settings.pop("bf16", None),
+        other_engine="use_vllm" if settings.pop("use_vllm", False) else None,
+        effects=[f"{unrecorded}. They are the defaults here, unless you gave options or --config."],
         batch_size=settings.pop("per_device_train_batch_size", None),
         accumulation=min(accumulation, micro_batches),
         updates_per_batch=max(micro_batches // accumulation, 1),

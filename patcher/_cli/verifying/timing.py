@@ -35,17 +35,19 @@ def timed_training(trainer: Any, job: Job) -> Times:
         """The clock stands still while a layer compiles, in whichever step."""
         return meter.now(device) - compiling()
 
-    class Clock(TrainerCallback):  # type: ignore[misc]
+    class Timer(TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            starts.append(now())
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             if len(starts) == job.steps_per_batch and (state := vars(trainer).get("_patcher_state")):
                 state.history.savings.total.clear()  # So that the first batch counts once.
-            starts.append(now())
 
         def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
             if len(starts) == job.steps:
                 raise _Measured
 
-    trainer.add_callback(Clock())
+    trainer.add_callback(Timer())
     # Weights that are mapped from a file count as memory only once they have been read.
     for parameter in trainer.model.parameters():
         parameter.detach().sum()
