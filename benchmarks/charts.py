@@ -91,7 +91,7 @@ def time_of_a_step(figures, caption, path):
             axes.text(-0.01, row, "patched" if who == OURS else _label(who), ha="right", va="center", size=9)
     axes.set(title="Where a step's time goes", xlim=(0, 1.1), ylim=(3 * len(figures) - 1, -1), xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=len(_PHASES))
+    axes.legend(loc="lower right")
     _save(figure, caption, path)
 
 

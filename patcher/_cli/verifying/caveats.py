@@ -16,7 +16,8 @@ def of_the_job(config: Config, job: Job) -> Iterator[str]:
     if 0 < share < job.rows_in_a_step and share * config.updates_per_batch % job.group_size:
         yield (
             f"In a step each rank of the run has {share} row{'s' * (share > 1)}, and here {job.rows_in_a_step}, to "
-            "hold whole groups. So `sharing` and `merging` gain less than here, unless `balancing` brings groups together."
+            "hold whole groups. So `sharing` and `merging` gain less than here, unless `balancing` "
+            "brings groups together."
         )
 
 
