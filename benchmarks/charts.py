@@ -91,7 +91,7 @@ def time_of_a_step(figures, caption, path):
             axes.text(-0.01, row, "patched" if who == OURS else _label(who), ha="right", va="center", size=9)
     axes.set(title="Where a step's time goes", xlim=(0, 1.1), ylim=(3 * len(figures) - 1, -1), xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside upper right", ncols=len(_PHASES))
     _save(figure, caption, path)
 
 
