@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+# Bytecode is written on first import, and kept, also in an image that has switched that off. Tests start hundreds of processes.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+export PYTHONDONTWRITEBYTECODE :=
 # The newest patch of each minor release of TRL, and then the other patches.
 RELEASES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-releases))
 EARLIER_PATCHES := $(patsubst %,.stacks/releases/%/trl,$(shell cat requirements/trl-earlier-patches))
 # Tests start processes of their own, and OpenMP threads that spin on a busy machine are 20 times slower.
-# Each of them would also compile TRL's source and ours again, where an image has switched bytecode off.
-PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: example test test-slow lint setup gpu-check gpu-wheels torch-range torch-oldest torch-newest sweep matrix history fingerprints evidence
 
@@ -97,4 +98,4 @@ setup: .venv/.built .stacks/bitsandbytes/.installed .stacks/deepspeed/.installed
 
 # TRL alone, to go in front of one of the stacks above.
 .stacks/releases/%/trl: | .venv/.installed
-	$(PIP) --no-deps --no-compile --disable-pip-version-check --upgrade --target $(@D) trl==$*
+	$(PIP) --no-deps --disable-pip-version-check --upgrade --target $(@D) trl==$*

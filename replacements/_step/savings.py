@@ -112,8 +112,8 @@ class Savings:
         else:
             skipping = "no row had an advantage of exactly 0, which even equal rewards may not give"
         reasons = {
-            "packing": "there was no padding",
-            "sharing": "no model call had two rows with one prompt",
+            "packing": "there was too little padding to leave out",
+            "sharing": "no model call had enough rows with one prompt",
             "skipping": skipping,
             "batching": "moving rows would have spared no run of a prompt",
             "merging": "a step has one micro-batch, or a larger call would not pay or fit",

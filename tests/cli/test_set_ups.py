@@ -39,7 +39,7 @@ def test_recorded_groups_get_pictures_and_one_prompt_has_one_picture(verify, pic
     (tmp_path / "rollouts").write_text("\n".join(map(json.dumps, lines)))
     code, output = verify(picture_model("idefics3"), "--rollouts", tmp_path / "rollouts")
     assert (code, "2 recorded groups of 3, each with a made-up picture in one tile" in output) == (0, True), output
-    assert re.search(r"sharing on saved [^;]+; route: distinct tokens", output)
+    assert re.search(r"sharing on saved [^:]+; route: distinct tokens", output)
 
 
 def test_the_referee_sees_the_pictures(verify, picture_model):

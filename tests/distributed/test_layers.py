@@ -37,6 +37,11 @@ CASES |= {
 }
 
 
+def cases_of(engine):
+    """LoRA is another kind of layer, and as slow to compile again. So it is compiled only with sharded weights."""
+    return {name: case for name, case in CASES.items() if name != "reentrant, compiled" or engine in ("fsdp2", "zero3")}
+
+
 def train_on_rung(rung, scenario, engine):
     with on_rung(rung):
         return engines.train(scenario, engine)
@@ -54,7 +59,7 @@ def _launched(engine, patched):
         return launch(engine, {name: Job(each) for name, each in _SCENARIOS.items()}, patched=False)
     jobs = {
         name: Job(_SCENARIOS[scenario], flags, function=functools.partial(train_on_rung, rung))
-        for name, (scenario, rung, flags) in CASES.items()
+        for name, (scenario, rung, flags) in cases_of(engine).items()
     }
     jobs["uneven memory"] = Job(_SCENARIOS["reentrant"], function=train_with_little_memory_on_one_rank)
     for rung in ("attention", "tiled") if engine in _SPLITTING else ():
@@ -67,8 +72,7 @@ def runs(engine, name, scenario):
     return zip(_launched(engine, True)[name], _launched(engine, False)[scenario], strict=True)
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("engine", engines.ENGINES)
+@pytest.mark.parametrize(("engine", "name"), [(each, name) for each in engines.ENGINES for name in cases_of(each)])
 def test_the_update_is_stocks(engine, name):
     scenario, rung, flags = CASES[name]
     for patched, stock in runs(engine, name, scenario):

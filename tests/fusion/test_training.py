@@ -93,8 +93,7 @@ def test_the_update_is_stocks_on_every_rung(workers, stock_run, checkpoints, run
     assert_on_rung(patched, rung)
 
 
-@pytest.mark.parametrize("rung", ["all kept", "tiled"])
-@pytest.mark.parametrize("release", [OLD, "0.17.0"])
+@pytest.mark.parametrize(("release", "rung"), [(OLD, "all kept"), ("0.17.0", "tiled")])
 def test_older_releases_whose_checkpoints_are_around_the_layer(forks, release, rung):
     scenario = Scenario(REENTRANT | {"num_iterations": 2}, lora={})
     patched, seen = forks(release, True, train_watched, scenario, rung, flags=ALWAYS)

@@ -314,7 +314,7 @@ def test_by_default_a_long_run_compiles_in_its_second_step_and_says_so_first(wor
     run, seen = compared(workers, sampled({"max_steps": 10**5}), stopped_after_two_steps, flags={}, afresh=True)
     assert_all_compiled(run, seen)
     first_step, announcement, pause, *_ = seen.lines
-    assert TOO_SHORT in first_step
+    assert first_step.startswith("grpo-patcher: TRL")  # It is said when the first step ends.
     assert "compiling one decoder layer for the 2 of its kind" in announcement
     assert pause == "the pause"
 

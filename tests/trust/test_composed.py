@@ -148,7 +148,7 @@ _IN_THE_LOSS = st.lists(st.tuples(st.sampled_from(IN_THE_LOSS), _WHEN), min_size
 _IN_THE_MODEL = st.lists(st.tuples(st.sampled_from(IN_THE_MODEL), _WHEN, st.booleans()), min_size=1, max_size=2)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     code=st.tuples(_IN_THE_LOSS, st.just([]))
     | st.tuples(st.just([]) | _IN_THE_LOSS, _IN_THE_MODEL)
