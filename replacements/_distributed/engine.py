@@ -9,7 +9,6 @@ from replacements._distributed import sharding
 from replacements._step_aside import require
 
 FSDP1 = "the model is sharded by FSDP1. Use FSDP2"
-REFERENCE_IN_FSDP1 = "this release of TRL shards the reference model with FSDP1"
 OTHER_PARALLELISM = "accelerate's tensor, context, sequence or expert parallelism is switched on"
 # These average the ranks' gradients, and at most round them.
 _AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")

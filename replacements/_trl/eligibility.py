@@ -8,7 +8,7 @@ from torch import nn
 from patcher import _flags
 from replacements._distributed import sharding
 from replacements._distributed.agreement import agreed
-from replacements._distributed.engine import FSDP1, OTHER_PARALLELISM, REFERENCE_IN_FSDP1, engine_of, require_plain_zero
+from replacements._distributed.engine import FSDP1, OTHER_PARALLELISM, engine_of, require_plain_zero
 from replacements._model.inspected import Inspected
 from replacements._model.traits import learns_a_prompt
 from replacements._scoring import extras
@@ -76,7 +76,7 @@ def require_known_engine(trainer: Trainer) -> None:
         if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
             raise StepAside(FSDP1)
         if type(trainer.ref_model).__name__ == "FullyShardedDataParallel":
-            raise StepAside(REFERENCE_IN_FSDP1)
+            raise StepAside("this release of TRL shards the reference model with FSDP1")
     elif kind == "DEEPSPEED":
         require_plain_zero(accelerator.state.deepspeed_plugin.deepspeed_config)
     else:

@@ -12,7 +12,7 @@ import torch
 from tests.features.test_activations import Scenario, keep_products, stock_run  # noqa: F401
 from tests.features.test_routes import on
 from tests.features.test_training import FEATURES, assert_parity
-from tests.generation.test_compiled import stopped_after_two_steps, with_hub_kernels
+from tests.generation.test_compiled import stopped_after, stopped_after_two_steps, with_hub_kernels
 from tests.parity.scenarios import NON_REENTRANT, REENTRANT
 from tests.parity.test_half_precision import rounded_to
 from tests.setups.test_training import train_on_four_bits
@@ -292,14 +292,7 @@ def test_a_wrong_kernel_is_not_used(workers, fault, why):
     assert why in note(patched)
 
 
-def stopped_after_four_steps(trainer):
-    from transformers import TrainerCallback
-
-    class Stop(TrainerCallback):
-        def on_step_end(self, args, state, control, **ignored):
-            control.should_training_stop = state.global_step == 4
-
-    trainer.add_callback(Stop())
+stopped_after_four_steps = functools.partial(stopped_after, 4)
 
 
 def test_a_long_run_begins_to_compile_with_a_generation_batch(workers):

@@ -300,14 +300,17 @@ def test_the_run_goes_on_eagerly_and_says_why(workers, fault, cause):
     assert sum("compiling one decoder layer" in each for each in seen.lines) == 1  # It is not tried again.
 
 
-def stopped_after_two_steps(trainer):
+def stopped_after(steps, trainer):
     from transformers import TrainerCallback
 
     class Stop(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop = state.global_step == 2
+            control.should_training_stop = state.global_step == steps
 
     trainer.add_callback(Stop())
+
+
+stopped_after_two_steps = functools.partial(stopped_after, 2)
 
 
 def test_by_default_a_long_run_compiles_in_its_second_step_and_says_so_first(workers):
